@@ -1,0 +1,43 @@
+/** Everything that differs between x86-64 and arm64 guests. */
+
+export type Arch = "x64" | "arm64";
+export type Accel = "kvm" | "tcg";
+
+export interface ArchFacts {
+  qemu: string;
+  qemuPackage: string;
+  debian: string;
+  /** Versioned, so that a saved state loads in every later QEMU. */
+  machineType: string;
+  cpuModel: Record<Accel, string>;
+  console: string;
+  kernelArgs: Record<Accel, string>;
+}
+
+export const ARCHES: Record<Arch, ArchFacts> = {
+  x64: {
+    qemu: "qemu-system-x86_64",
+    qemuPackage: "qemu-system-x86",
+    debian: "amd64",
+    machineType: "pc-q35-8.2,sata=off,smbus=off,i8042=off,vmport=off,smm=off",
+    // Both are x86-64-v2 or better, which current distributions and Python wheels assume.
+    cpuModel: { kvm: "Haswell-v4", tcg: "Westmere-v1" },
+    console: "ttyS0",
+    kernelArgs: { kvm: "no_timer_check", tcg: "no_timer_check tsc=reliable mitigations=off" },
+  },
+  arm64: {
+    qemu: "qemu-system-aarch64",
+    qemuPackage: "qemu-system-arm",
+    debian: "arm64",
+    machineType: "virt-8.2,gic-version=3",
+    // KVM on Arm runs no named model.
+    cpuModel: { kvm: "host", tcg: "cortex-a72" },
+    console: "ttyAMA0",
+    kernelArgs: { kvm: "", tcg: "mitigations=off" },
+  },
+};
+
+export function hostArch(): Arch {
+  if (process.arch === "x64" || process.arch === "arm64") return process.arch;
+  throw new Error(`Torpor runs on x86-64 and arm64, and this machine is ${process.arch}.`);
+}
