@@ -1,0 +1,69 @@
+// The agent's one loop.
+#include "agent.h"
+#include <sys/signalfd.h>
+
+// A port with no daemon behind it always polls as hung up, so it is retried on a timer.
+#define RECONNECT_MS 25
+
+// After the batch that precedes a save, nothing is sent until the daemon speaks, so the channel is empty when saved.
+static bool quiet;
+
+void dispatch(const struct request *request) {
+  const struct header *head = &request->head;
+  quiet = head->op == OP_CALLS && head->flags & CALLS_THEN_QUIET;
+  switch (head->op) {
+  case OP_RESET:
+    parked_drop_all();
+    session_close_all();
+    commands_forget_readers();
+    return wire_restart(request->body, head->length);
+  case OP_CALLS:
+    if (head->flags & CALLS_WAIT_EVENTS) return park(request, head->value, head->flags & CALLS_WAIT_EVENTS);
+    return calls_run(request);
+  case OP_WRITE:
+    return park_write(request, head->value, 0);
+  case OP_CLOSE:
+    session_close(head->value);
+    return reply(head->id, 0);
+  case OP_CANCEL:
+    parked_cancel(head->value);
+    return reply(head->id, 0);
+  case OP_SPAWN:
+    return command_spawn(request);
+  case OP_OUTPUT:
+    if (!command_output(request, true)) park(request, -1, 0);
+    return;
+  case OP_INPUT:
+    return command_input(request);
+  case OP_CONTROL:
+    return command_control(request);
+  case OP_LIST:
+    return command_list(request);
+  default:
+    return reply(head->id, -ENOSYS);
+  }
+}
+
+void serve(int port, int child_signals) {
+  for (bool connected = true;;) {
+    int timeout = -1;
+    watch_clear();
+    if (!quiet) {
+      watch(child_signals, POLLIN);
+      parked_watch();
+      timeout = commands_watch();
+    }
+    if (connected) watch(port, POLLIN | (wire_pending() ? POLLOUT : 0));
+    else if (timeout < 0 || timeout > RECONNECT_MS) timeout = RECONNECT_MS;
+    watch_wait(timeout);
+
+    struct signalfd_siginfo signal;
+    if (ready(child_signals, POLLIN) && read(child_signals, &signal, sizeof signal) > 0) commands_reap();
+    if (!connected || ready(port, POLLIN)) connected = wire_receive(port, dispatch);
+    if (!quiet) {
+      commands_serve();
+      parked_serve();
+    }
+    wire_flush(port);
+  }
+}

@@ -1,0 +1,127 @@
+// Starts one process, on pipes or a terminal, as a given user and inside the freezable cgroup.
+#include "agent.h"
+#include <grp.h>
+#include <linux/sched.h>
+#include <signal.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+struct plan {
+  const struct spawn_head *head;
+  gid_t *groups;
+  char **strings; // the directory, the arguments, NULL, the environment, NULL
+  int stdio[3];
+  int first_owned; // /dev/null stays root's
+  bool pty;
+};
+
+// Shared with the child, which leaves the reason here if it cannot reach its program.
+static struct failure {
+  int error;
+  enum spawn_stage stage;
+} *failure;
+
+static bool parse(struct plan *plan, const uint8_t *at, size_t length) {
+  const struct spawn_head *head = plan->head;
+  const uint8_t *end = at + length;
+  size_t group_bytes = (size_t)head->groups * sizeof(gid_t), slots = (size_t)head->args + head->vars + 3;
+  if (!head->args || group_bytes > length || slots > length + 2) return false;
+  plan->groups = malloc(group_bytes + 1);
+  plan->strings = calloc(slots, sizeof(char *));
+  if (!plan->groups || !plan->strings) return false;
+  memcpy(plan->groups, at, group_bytes);
+  at += group_bytes;
+  for (size_t i = 0; i < slots - 1; i++) {
+    if (i == 1 + (size_t)head->args) continue;
+    const uint8_t *nul = memchr(at, 0, end - at);
+    if (!nul) return false;
+    plan->strings[i] = (char *)at;
+    at = nul + 1;
+  }
+  return true;
+}
+
+static bool open_terminal(struct plan *plan, struct child *child) {
+  struct winsize size = {.ws_row = plan->head->rows, .ws_col = plan->head->cols};
+  int unlocked = 0, master = child->outputs[0] = open("/dev/ptmx", O_RDWR | O_NOCTTY | O_CLOEXEC | O_NONBLOCK);
+  if (master < 0 || ioctl(master, TIOCSPTLCK, &unlocked) || ioctl(master, TIOCSWINSZ, &size)) return false;
+  child->input = fcntl(master, F_DUPFD_CLOEXEC, 0);
+  for (int i = 0; i < 3; i++) plan->stdio[i] = ioctl(master, TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC);
+  return child->input >= 0 && plan->stdio[2] >= 0;
+}
+
+static bool open_pipes(struct plan *plan, struct child *child, bool with_stdin) {
+  for (int i = 0; i < 3; i++) {
+    int ends[2];
+    if (i == 0 && !with_stdin) {
+      plan->stdio[0] = open("/dev/null", O_RDONLY | O_CLOEXEC);
+      plan->first_owned = 1;
+      continue;
+    }
+    if (pipe2(ends, O_CLOEXEC)) return false;
+    plan->stdio[i] = ends[i > 0];
+    int ours = *(i ? &child->outputs[i - 1] : &child->input) = ends[i == 0];
+    fcntl(ours, F_SETFL, O_NONBLOCK);
+  }
+  return plan->stdio[0] >= 0;
+}
+
+static void become(const struct plan *plan) {
+  const struct spawn_head *head = plan->head;
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, NULL);
+  setsid();
+  for (int i = 0; i < 3; i++) {
+    if (dup2(plan->stdio[i], i) < 0) return;
+    // So that the program can reopen /dev/stdout and its terminal.
+    if (i >= plan->first_owned && fchown(i, head->uid, -1)) return;
+  }
+  if (plan->pty && ioctl(0, TIOCSCTTY, 0)) return;
+  if (syscall(SYS_close_range, 3, ~0u, 0)) return;
+  if (setgroups(head->groups, plan->groups) || setgid(head->gid) || setuid(head->uid)) return;
+  failure->stage = STAGE_CWD;
+  if (chdir(plan->strings[0])) return;
+  failure->stage = STAGE_EXEC;
+  environ = plan->strings + head->args + 2;
+  execvp(plan->strings[1], plan->strings + 1);
+}
+
+static int start(const struct plan *plan, struct child *child) {
+  if (!failure) failure = mmap(NULL, sizeof *failure, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (failure == MAP_FAILED) abort();
+  *failure = (struct failure){0};
+  // Being born in the cgroup avoids a move, which waits for an RCU grace period.
+  struct clone_args args = {
+      .flags = CLONE_VFORK | CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = plan->head->cgroup};
+  child->pid = syscall(SYS_clone3, &args, sizeof args);
+  if (child->pid < 0) return errno;
+  if (child->pid == 0) {
+    become(plan);
+    failure->error = errno;
+    _exit(127);
+  }
+  child->stage = failure->stage;
+  return failure->error;
+}
+
+// `rest` holds the groups and then the strings. Returns 0 or an errno.
+int spawn(const struct spawn_head *head, int flags, const uint8_t *rest, size_t length, struct child *child) {
+  struct plan plan = {.head = head, .stdio = {-1, -1, -1}, .pty = flags & SPAWN_PTY};
+  *child = (struct child){.input = -1, .outputs = {-1, -1}};
+  int error = EINVAL;
+  if (parse(&plan, rest, length)) {
+    bool opened = plan.pty ? open_terminal(&plan, child) : open_pipes(&plan, child, flags & SPAWN_STDIN);
+    error = opened ? start(&plan, child) : errno;
+  }
+  free(plan.groups);
+  free(plan.strings);
+  for (int i = 0; i < 3; i++) close(plan.stdio[i]);
+  if (error) {
+    close(child->input);
+    close(child->outputs[0]);
+    close(child->outputs[1]);
+  }
+  return error;
+}
