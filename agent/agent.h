@@ -99,6 +99,7 @@ size_t output_copy(const struct output *, uint64_t offset, uint8_t *to);
 #define SPAWN_PTY 1
 #define SPAWN_STDIN 2
 #define SPAWN_HELD 4
+#define SPAWN_FOREGROUND 8
 struct spawn_head {
   char id[COMMAND_ID_BYTES];
   uint64_t timeout_ms;

@@ -8,7 +8,7 @@
 #define MAX_NOTE (64 * 1024)
 #define LARGEST_PIPE (1024 * 1024)
 
-enum { CONTROL_SIGNAL, CONTROL_RESIZE, CONTROL_CLOSE_INPUT, CONTROL_RELEASE, CONTROL_FLOOR };
+enum { CONTROL_SIGNAL, CONTROL_RESIZE, CONTROL_CLOSE_INPUT, CONTROL_RELEASE, CONTROL_FLOOR, CONTROL_DESCRIBE };
 
 struct status {
   char id[COMMAND_ID_BYTES];
@@ -24,7 +24,7 @@ struct command {
   struct output output;
   uint64_t deadline_ms, finished_turn;
   size_t drained; // read since the exit; a child left behind must not delay the end for ever
-  bool exited, released;
+  bool exited, released, foreground;
   uint8_t note[]; // the daemon's own description of the command
 };
 
@@ -38,16 +38,21 @@ static uint64_t now_ms(void) {
   return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
+static struct command *find(const void *id) {
+  for (int i = count - 1; i >= 0; i--)
+    if (!commands[i]->released && !memcmp(commands[i]->status.id, id, COMMAND_ID_BYTES)) return commands[i];
+  return NULL;
+}
+
 // Finds the command that a request names, or answers the request.
 static struct command *named(const struct request *request, size_t argument_bytes) {
   if (request->head.length < COMMAND_ID_BYTES + argument_bytes) {
     reply(request->head.id, -EINVAL);
     return NULL;
   }
-  for (int i = count - 1; i >= 0; i--)
-    if (!commands[i]->released && !memcmp(commands[i]->status.id, request->body, COMMAND_ID_BYTES)) return commands[i];
-  reply(request->head.id, -ESRCH);
-  return NULL;
+  struct command *command = find(request->body);
+  if (!command) reply(request->head.id, -ESRCH);
+  return command;
 }
 
 static void shut(int *fd) {
@@ -62,14 +67,15 @@ static void release(struct command *command) {
   output_free(&command->output);
 }
 
-// Forgets the commands that finished first, until those left are within both bounds.
-static void evict(uint32_t keep_count, uint32_t keep_bytes) {
+// Forgets the commands of one kind that finished first, until those left are within both bounds.
+static void evict(bool foreground, uint32_t keep_count, uint32_t keep_bytes) {
   for (;;) {
     struct command *oldest = NULL;
     uint64_t kept = 0, bytes = 0;
     for (int i = 0; i < count; i++) {
       struct command *command = commands[i];
       if (!command->status.finished || command->released || command->output.floor != NO_FLOOR) continue;
+      if (command->foreground != foreground) continue;
       kept++;
       bytes += command->output.end - output_start(&command->output);
       if (!oldest || command->finished_turn < oldest->finished_turn) oldest = command;
@@ -86,12 +92,13 @@ void command_spawn(const struct request *request) {
   memcpy(&head, request->body, sizeof head);
   size_t rest_at = sizeof head + (size_t)head.note_bytes;
   if (head.note_bytes > MAX_NOTE || rest_at > request->head.length) return reply(request->head.id, -EINVAL);
-  evict(head.keep_count, head.keep_bytes);
+  if (find(head.id)) return reply(request->head.id, -EEXIST);
+  int error = ENOMEM, flags = request->head.flags;
+  evict(flags & SPAWN_FOREGROUND, head.keep_count, head.keep_bytes);
   if (count == MAX_COMMANDS) return reply(request->head.id, -EAGAIN);
   struct command *command = calloc(1, sizeof *command + head.note_bytes);
   if (!command) return reply(request->head.id, -ENOMEM);
 
-  int error = ENOMEM, flags = request->head.flags;
   if (output_init(&command->output, head.output_bytes))
     error = spawn(&head, flags, request->body + rest_at, request->head.length - rest_at, &command->child);
   if (error) {
@@ -104,6 +111,7 @@ void command_spawn(const struct request *request) {
   memcpy(command->note, request->body + sizeof head, head.note_bytes);
   command->status.pid = command->child.pid;
   command->status.note_bytes = head.note_bytes;
+  command->foreground = flags & SPAWN_FOREGROUND;
   if (flags & SPAWN_HELD) command->output.floor = 0;
   if (head.timeout_ms) command->deadline_ms = now_ms() + head.timeout_ms;
   commands[count++] = command;
@@ -115,6 +123,11 @@ static size_t put_status(struct command *command, uint8_t *to) {
   command->status.end = command->output.end;
   memcpy(to, &command->status, sizeof command->status);
   return sizeof command->status;
+}
+
+static size_t describe(struct command *command, uint8_t *to) {
+  memcpy(to + put_status(command, to), command->note, command->status.note_bytes);
+  return sizeof command->status + command->status.note_bytes;
 }
 
 // Body: id, offset, floor. Answered once there is output past the offset or the command has finished.
@@ -156,18 +169,21 @@ static int control(struct command *command, int action, uint64_t argument) {
   case CONTROL_FLOOR:
     command->output.floor = argument;
     return 0;
+  case CONTROL_DESCRIBE:
+    return 0;
   default:
     return -EINVAL;
   }
 }
 
-// Body: id, argument. The request's value is the action.
+// Body: id, argument. The request's value is the action. Reply: the status and the note.
 void command_control(const struct request *request) {
   uint64_t argument;
   struct command *command = named(request, sizeof argument);
   if (!command) return;
   memcpy(&argument, request->body + COMMAND_ID_BYTES, sizeof argument);
-  reply(request->head.id, control(command, request->head.value, argument));
+  int result = control(command, request->head.value, argument);
+  reply_end(request->head.id, result, describe(command, reply_begin()));
 }
 
 // Reply: a status and a note per command, from the index in the request's value. Its value is the next index, or 0.
@@ -176,10 +192,7 @@ void command_list(const struct request *request) {
   size_t length = 0;
   uint32_t i = request->head.value;
   for (; i < (uint32_t)count && length + sizeof(struct status) + MAX_NOTE <= MAX_PAYLOAD; i++) {
-    if (commands[i]->released) continue;
-    length += put_status(commands[i], to + length);
-    memcpy(to + length, commands[i]->note, commands[i]->status.note_bytes);
-    length += commands[i]->status.note_bytes;
+    if (!commands[i]->released) length += describe(commands[i], to + length);
   }
   reply_end(request->head.id, i < (uint32_t)count ? i : 0, length);
 }

@@ -1,0 +1,103 @@
+import { z } from "zod";
+import { ById, Env, ErrorBody, Flag, GuestPath, Timestamp, text, UserName } from "./basics.ts";
+
+/** Linux refuses a longer single argument. */
+const MAX_ARGUMENT = 128 * 1024 - 1;
+
+export const TerminalSize = z.strictObject({
+  cols: z.number().int().min(1).max(10_000),
+  rows: z.number().int().min(1).max(10_000),
+});
+export type TerminalSize = z.output<typeof TerminalSize>;
+
+const Launch = z.strictObject({
+  command: z
+    .union([text(MAX_ARGUMENT).min(1), z.array(text(MAX_ARGUMENT)).min(1).max(16_384)])
+    .describe("A shell string (bash where the image has it), or a program and its arguments"),
+  env: Env.optional(),
+  cwd: GuestPath.optional(),
+  user: UserName.optional(),
+  timeoutSecs: z
+    .number()
+    .min(0)
+    .max(366 * 24 * 3600)
+    .optional()
+    .describe("Kills the command's process group after running this long; 0 or absent is never"),
+  stdin: z.string().optional().describe("Sent to the command, whose input is then closed unless `openStdin` is set"),
+  openStdin: z.boolean().optional().describe("Keeps its input open for the stdin call"),
+  pty: TerminalSize.optional().describe("Runs it on a terminal; all output is then stdout"),
+});
+
+export const Exec = Launch;
+export type Exec = z.output<typeof Exec>;
+export const ExecQuery = z.strictObject({
+  stream: Flag.default(false).describe("Answer with a stream of command events, which has no size limit"),
+});
+
+export const StartCommand = Launch.extend({ tag: text(256).optional() });
+export type StartCommand = z.output<typeof StartCommand>;
+
+export const Exit = z.object({
+  exitCode: z.number().describe("128 plus the signal's number if it was killed; 124 if it timed out"),
+  signal: z.string().nullable(),
+  timedOut: z.boolean(),
+});
+export type Exit = z.output<typeof Exit>;
+
+export const ExecResult = Exit.extend({
+  stdout: z.string(),
+  stderr: z.string(),
+  truncated: z.boolean().describe("Some output is missing; use `stream=true` for more than 32 MiB"),
+}).meta({ id: "ExecResult" });
+export type ExecResult = z.output<typeof ExecResult>;
+
+export const Command = z
+  .object({
+    id: z.string(),
+    pid: z.number(),
+    command: z.union([z.string(), z.array(z.string())]),
+    tag: z.string().nullable(),
+    pty: z.boolean(),
+    running: z.boolean(),
+    exitCode: z.number().nullable(),
+    signal: z.string().nullable(),
+    timedOut: z.boolean(),
+    outputStart: z.number().describe("The offset of the oldest output that is still kept"),
+    outputEnd: z.number(),
+    startedAt: Timestamp,
+  })
+  .meta({ id: "Command" });
+export type Command = z.output<typeof Command>;
+
+/** One line of an `application/x-ndjson` stream. Empty lines are heartbeats. It ends with `exit` or `error`. */
+export const CommandEvent = z
+  .discriminatedUnion("type", [
+    z.object({ type: z.literal("start"), command: Command }),
+    z.object({
+      type: z.enum(["stdout", "stderr"]),
+      offset: z.number().describe("Counts the bytes of both streams"),
+      data: z.string().describe("Base64"),
+    }),
+    z.object({ type: z.literal("gap"), offset: z.number(), bytes: z.number().describe("No longer kept") }),
+    Exit.extend({ type: z.literal("exit") }),
+    ErrorBody.extend({ type: z.literal("error") }),
+  ])
+  .meta({ id: "CommandEvent" });
+export type CommandEvent = z.output<typeof CommandEvent>;
+
+export const ByCommand = ById.extend({ commandId: z.string().trim().toLowerCase() });
+
+export const OutputQuery = z.strictObject({
+  offset: z.coerce.number<number>().int().min(0).default(0),
+  follow: Flag.default(true).describe("False stops at the output there is now, with no `exit` if it still runs"),
+  keepAwake: Flag.optional().describe("Whether reading holds the sandbox awake; true unless it is a terminal"),
+});
+
+export const StdinQuery = z.strictObject({ close: Flag.default(false) });
+
+export const SendSignal = z.strictObject({
+  signal: z
+    .union([z.string().max(16), z.number().int()])
+    .default("SIGTERM")
+    .describe("`SIGTERM`, `term` or 15"),
+});

@@ -1,0 +1,35 @@
+import { z } from "zod";
+import { Flag, GuestPath, PageQuery, Timestamp, UserName } from "./basics.ts";
+
+export const FileEntry = z
+  .object({
+    name: z.string(),
+    path: z.string(),
+    type: z.enum(["file", "directory", "symlink", "other"]),
+    size: z.number(),
+    mode: z.number().describe("Permission bits"),
+    uid: z.number(),
+    gid: z.number(),
+    modifiedAt: Timestamp,
+    target: z.string().nullable().describe("Where a symlink points"),
+  })
+  .meta({ id: "FileEntry" });
+export type FileEntry = z.output<typeof FileEntry>;
+
+export const AtPath = z.strictObject({
+  path: GuestPath.describe("Absolute, starting with `~`, or relative to where commands start"),
+  user: UserName.optional(),
+});
+
+export const WriteQuery = AtPath.extend({
+  mode: z
+    .string()
+    .trim()
+    .regex(/^(0o)?[0-7]{3,4}$/i, "must be octal, such as 644")
+    .optional()
+    .describe("Octal; that of the file it replaces, or 644, unless given"),
+});
+
+export const ListQuery = AtPath.extend(PageQuery.shape).extend({ limit: PageQuery.shape.limit.unwrap().default(1000) });
+export const RemoveQuery = AtPath.extend({ recursive: Flag.default(false) });
+export const Move = z.strictObject({ from: GuestPath, to: GuestPath, user: UserName.optional() });

@@ -1,0 +1,128 @@
+import { z } from "zod";
+import { choice, Env, Flag, GuestPath, Labels, Moment, Name, PageQuery, Reference, Timestamp } from "./basics.ts";
+import { EgressPolicy } from "./network.ts";
+
+export const STATUSES = ["PENDING", "RUNNING", "PAUSED", "ERROR", "TERMINATED"] as const;
+export const MAX_VOLUMES = 8;
+const YEAR_SECS = 366 * 24 * 3600;
+
+export const AwakeReason = z.enum(["command", "file", "request", "traffic", "cpu", "hold", "guest_hold"]);
+export type AwakeReason = z.output<typeof AwakeReason>;
+
+export const Sandbox = z
+  .object({
+    id: z.string(),
+    name: z.string().nullable(),
+    accountId: z.string(),
+    image: z.string(),
+    labels: z.record(z.string(), z.string()),
+    cpuCores: z.number(),
+    memoryMiB: z.number(),
+    diskGiB: z.number(),
+    status: z.enum(STATUSES),
+    transition: z.enum(["pausing", "resuming"]).nullable(),
+    pausedBy: z.enum(["user", "idle", "timeout", "drain"]).nullable(),
+    terminatedBy: z.enum(["user", "timeout", "idle", "retired", "node_lost"]).nullable(),
+    errorMessage: z.string().nullable().describe("Why the last pause or resume failed; cleared by the next success"),
+    recoveredFrom: z.enum(["disk", "saved"]).nullable().describe("What it last came back from after an ERROR"),
+    autoSuspendSecs: z.number(),
+    onIdle: z.enum(["suspend", "retire"]),
+    timeoutMinutes: z.number().nullable(),
+    onTimeout: z.enum(["terminate", "pause"]),
+    expiresAt: Timestamp.nullable(),
+    wakeAt: Timestamp.nullable(),
+    awakeBecause: z.array(AwakeReason),
+    volumes: z.array(
+      z.object({
+        name: z.string(),
+        path: z.string(),
+        readOnly: z.boolean(),
+        copy: z.boolean().describe("A private copy, made by a fork or snapshot; the volume does not see its writes"),
+      }),
+    ),
+    parentId: z.string().nullable().describe("The sandbox, snapshot or checkpoint that it was made from"),
+    storedBytes: z.number().describe("On disk for this sandbox alone"),
+    replicated: z.boolean(),
+    nodeId: z.string(),
+    createdAt: Timestamp,
+    statusSince: Timestamp,
+  })
+  .meta({ id: "Sandbox" });
+export type Sandbox = z.output<typeof Sandbox>;
+
+export const UpdateSandbox = z
+  .strictObject({
+    name: Name.nullable(),
+    labels: Labels.describe("Replaces all labels"),
+    env: Env.describe("Replaces the variables that later commands get"),
+    autoSuspendSecs: z.number().min(0).max(YEAR_SECS).describe("0 is never"),
+    onIdle: choice(["suspend", "retire"]),
+    timeoutMinutes: z
+      .number()
+      .positive()
+      .max((10 * YEAR_SECS) / 60)
+      .nullable()
+      .describe("The whole lifetime from creation, paused time included"),
+    onTimeout: choice(["terminate", "pause"]),
+    wakeAt: Moment.nullable().describe("Resume it at this time, once"),
+  })
+  .partial();
+export type UpdateSandbox = z.output<typeof UpdateSandbox>;
+
+export const VolumeMount = z.strictObject({ name: Reference, path: GuestPath, readOnly: z.boolean().default(false) });
+export type VolumeMount = z.output<typeof VolumeMount>;
+
+export const CreateSandbox = UpdateSandbox.extend({
+  image: Reference.optional().describe("`base` unless given"),
+  checkpointId: Reference.optional(),
+  snapshotId: Reference.optional(),
+  cpuCores: z.number().int().min(1).max(16).optional(),
+  memoryMiB: z.number().int().min(128).max(65536).optional(),
+  diskGiB: z.number().int().min(2).max(128).optional(),
+  egress: EgressPolicy.optional(),
+  volumes: z.array(VolumeMount).max(MAX_VOLUMES).optional(),
+}).refine(
+  (body) => [body.image, body.checkpointId, body.snapshotId].filter(Boolean).length <= 1,
+  "give only one of `image`, `checkpointId` and `snapshotId`",
+);
+export type CreateSandbox = z.output<typeof CreateSandbox>;
+
+/** A query parameter that may be repeated. */
+function repeated<T extends z.ZodType>(item: T, separator?: string) {
+  const toList = (given: string | string[]): string[] =>
+    [given].flat().flatMap((value) => (separator ? value.split(separator) : value));
+  return z.preprocess((given: string | string[]) => toList(given).filter(Boolean), z.array(item).max(64)).optional();
+}
+
+export const ListSandboxes = PageQuery.extend({
+  status: repeated(choice(STATUSES), ",").describe("All but TERMINATED unless given"),
+  label: repeated(z.string().max(1200)).describe("`key=value`, or `key` for any value; all must match"),
+  accountId: Reference.optional(),
+});
+export type ListSandboxes = z.output<typeof ListSandboxes>;
+
+export const WaitQuery = z.strictObject({ wait: Flag.default(false) });
+
+export const Resume = z.strictObject({
+  from: choice(["disk", "saved"])
+    .optional()
+    .describe("`disk` starts afresh on its newest files; `saved` carries on from its last saved memory and files"),
+});
+
+export const Fork = z.strictObject({
+  count: z.number().int().min(1).max(100).default(1),
+  labels: Labels.optional().describe("The source's unless given"),
+  timeoutMinutes: UpdateSandbox.shape.timeoutMinutes,
+});
+export type Fork = z.output<typeof Fork>;
+
+export const Rollback = z.strictObject({ snapshotId: Reference });
+
+export const TakeHold = z.strictObject({
+  secs: z
+    .number()
+    .positive()
+    .max(24 * 3600),
+});
+export const Hold = z.object({ id: z.string(), expiresAt: Timestamp }).meta({ id: "Hold" });
+export type Hold = z.output<typeof Hold>;

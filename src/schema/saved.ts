@@ -1,0 +1,95 @@
+/** Checkpoints, snapshots, images and volumes. */
+import { z } from "zod";
+import { Name, PageQuery, Reference, Timestamp, text } from "./basics.ts";
+
+const Saved = z.object({
+  id: z.string(),
+  name: z.string().nullable(),
+  accountId: z.string(),
+  image: z.string(),
+  diskGiB: z.number(),
+  sizeBytes: z.number().describe("What it adds to its image; this is what is billed"),
+  createdAt: Timestamp,
+  expiresAt: Timestamp.nullable(),
+});
+
+export const Checkpoint = Saved.extend({
+  sandboxId: z.string(),
+  kind: z
+    .enum(["manual", "pause", "crash"])
+    .describe("A sandbox has at most one `pause` and one `crash` checkpoint, and they end with it"),
+}).meta({ id: "Checkpoint" });
+export type Checkpoint = z.output<typeof Checkpoint>;
+
+export const Snapshot = Saved.extend({
+  sourceSandboxId: z.string(),
+  kind: z
+    .enum(["manual", "suspend", "retired", "node_lost"])
+    .describe("A sandbox has at most one `suspend` snapshot, and it ends with it"),
+  cpuCores: z.number(),
+  memoryMiB: z.number(),
+}).meta({ id: "Snapshot" });
+export type Snapshot = z.output<typeof Snapshot>;
+
+export const TakeSaved = z.strictObject({
+  name: Name.nullable().optional(),
+  ttlSecs: z
+    .number()
+    .positive()
+    .max(10 * 366 * 24 * 3600)
+    .nullable()
+    .optional()
+    .describe("Deleted this long from now; null is never"),
+});
+export type TakeSaved = z.output<typeof TakeSaved>;
+
+export const UpdateSaved = TakeSaved.extend({
+  keep: z.literal(true).optional().describe("Makes an automatic one `manual`, as a name or a time to live also does"),
+});
+export type UpdateSaved = z.output<typeof UpdateSaved>;
+
+export const ListCheckpoints = PageQuery.extend({ sandboxId: Reference.optional() });
+export const ListSnapshots = PageQuery.extend({ sourceSandboxId: Reference.optional() });
+
+export const Image = z
+  .object({
+    id: z.string(),
+    name: z.string(),
+    accountId: z.string().nullable().describe("Null for `base`"),
+    status: z.enum(["IMPORTING", "READY", "FAILED"]),
+    progress: z.string().nullable().describe("What an import is doing now"),
+    errorMessage: z.string().nullable(),
+    source: z.string(),
+    warm: z.boolean().describe("Made from a snapshot, so sandboxes start with its processes running"),
+    sizeBytes: z.number(),
+    createdAt: Timestamp,
+  })
+  .meta({ id: "Image" });
+export type Image = z.output<typeof Image>;
+
+export const CreateImage = z
+  .strictObject({
+    name: Name,
+    reference: text(1024).trim().min(1).optional().describe("In an OCI registry"),
+    credentials: z.strictObject({ username: text(1024), password: text(16_384) }).optional(),
+    insecure: z.boolean().optional().describe("Allows plain HTTP or an unverified certificate"),
+    snapshotId: Reference.optional(),
+  })
+  .refine((body) => Boolean(body.reference) !== Boolean(body.snapshotId), "give one of `reference` and `snapshotId`");
+export type CreateImage = z.output<typeof CreateImage>;
+
+export const Volume = z
+  .object({
+    id: z.string(),
+    name: z.string(),
+    accountId: z.string(),
+    sizeGiB: z.number(),
+    storedBytes: z.number(),
+    mounts: z.array(z.object({ sandboxId: z.string(), readOnly: z.boolean() })),
+    createdAt: Timestamp,
+  })
+  .meta({ id: "Volume" });
+export type Volume = z.output<typeof Volume>;
+
+export const CreateVolume = z.strictObject({ name: Name, sizeGiB: z.number().int().min(1).max(1024).default(10) });
+export type CreateVolume = z.output<typeof CreateVolume>;
