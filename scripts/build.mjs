@@ -1,0 +1,74 @@
+// Builds dist/. It is flat, so that every module finds the worker and the package's root by one relative path.
+import { execFileSync } from "node:child_process";
+import { createHash } from "node:crypto";
+import { existsSync, mkdirSync, readdirSync, readFileSync, renameSync, statSync, writeFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { fileURLToPath } from "node:url";
+
+const root = fileURLToPath(new URL("..", import.meta.url));
+process.chdir(root);
+
+const STAMP = "dist/.inputs";
+const NODE_ENTRIES = { cli: "src/cli/main.ts", index: "src/sdk/index.ts", worker: "src/states/worker.ts" };
+const DASHBOARD = "src/dashboard/app";
+
+function fingerprint() {
+  const sources = readdirSync("src", { recursive: true })
+    .map((name) => join("src", name))
+    .filter((path) => !path.endsWith(".test.ts") && statSync(path).isFile());
+  const hash = createHash("sha256");
+  for (const path of [...sources.sort(), "package.json", "package-lock.json", "tsconfig.json", "scripts/build.mjs"]) {
+    hash.update(`${path}\0`).update(readFileSync(path));
+  }
+  return hash.digest("hex");
+}
+
+/** By rename, so that a daemon running from dist/ never reads half a file. */
+function publish(path, contents, mode = 0o644) {
+  mkdirSync(dirname(path), { recursive: true });
+  writeFileSync(`${path}.${process.pid}`, contents, { mode });
+  renameSync(`${path}.${process.pid}`, path);
+}
+
+async function bundle(options) {
+  const { build } = await import("esbuild");
+  const { outputFiles } = await build({ absWorkingDir: root, bundle: true, format: "esm", write: false, ...options });
+  for (const { path, contents, text } of outputFiles) {
+    if (path === join(root, "dist/cli.js")) publish(path, text.replace(/^(#!.*\n)?/, "#!/usr/bin/env node\n"), 0o755);
+    else publish(path, contents);
+  }
+}
+
+async function buildHost() {
+  await bundle({
+    entryPoints: Object.fromEntries(Object.entries(NODE_ENTRIES).filter(([, path]) => existsSync(path))),
+    outdir: "dist",
+    platform: "node",
+    target: "node20",
+    packages: "external",
+    splitting: true,
+    sourcemap: true,
+  });
+}
+
+async function buildDashboard() {
+  if (!existsSync(`${DASHBOARD}/main.tsx`)) return;
+  await bundle({
+    entryPoints: [`${DASHBOARD}/main.tsx`],
+    outdir: "dist/dashboard",
+    target: "es2022",
+    jsx: "automatic",
+    jsxImportSource: "preact",
+    minify: true,
+  });
+  publish("dist/dashboard/index.html", readFileSync(`${DASHBOARD}/index.html`));
+}
+
+const inputs = fingerprint();
+if (!existsSync(STAMP) || readFileSync(STAMP, "utf8") !== inputs) {
+  await Promise.all([buildHost(), buildDashboard()]);
+  if (existsSync(NODE_ENTRIES.index)) {
+    execFileSync("node_modules/.bin/tsc", ["-p", "tsconfig.build.json"], { stdio: "inherit" });
+  }
+  publish(STAMP, inputs);
+}

@@ -1,0 +1,2 @@
+export type { ImageConfig } from "./config.ts";
+export { makeEmptyDisk } from "./disk.ts";

@@ -1,0 +1,68 @@
+/** Finding and running the host's programs. */
+
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { createInterface } from "node:readline";
+
+export interface RunOptions {
+  cwd?: string;
+  /** Added to this process's environment. */
+  env?: NodeJS.ProcessEnv;
+  input?: string | Buffer;
+  /** Open files that the program gets as descriptors 3, 4 and so on. */
+  fds?: number[];
+  signal?: AbortSignal;
+  /** Gets each line of standard output, which is then not collected. */
+  onOutput?: (line: string) => void;
+  /** Gets each line of standard error. */
+  onLog?: (line: string) => void;
+}
+
+const LOG_LINES_KEPT = 12;
+const LOG_LINE_CHARS = 1000;
+
+export class ProgramError extends Error {
+  override name = "ProgramError";
+  /** The last lines of its standard error. */
+  readonly log: string;
+
+  constructor(program: string, ending: number | string, log: string) {
+    super(`${program} failed (${ending}): ${log}`);
+    this.log = log;
+  }
+}
+
+/** Also looks in the sbin folders, which Debian leaves off an ordinary user's PATH. */
+export function findProgram(name: string): string | undefined {
+  const dirs = [...(process.env.PATH ?? "").split(":").filter(Boolean), "/usr/sbin", "/sbin"];
+  return dirs.map((dir) => join(dir, name)).find((path) => existsSync(path));
+}
+
+/** Resolves to the program's standard output. Once it has started, the promise settles only after it has ended. */
+export async function run(program: string, args: string[], options: RunOptions = {}): Promise<Buffer> {
+  const { cwd, env, input, fds = [], signal, onOutput, onLog } = options;
+  signal?.throwIfAborted();
+  const child = spawn(program, args, { cwd, env: { ...process.env, ...env }, stdio: ["pipe", "pipe", "pipe", ...fds] });
+  const { stdin, stdout, stderr } = child;
+  if (!stdin || !stdout || !stderr) throw (await once(child, "error"))[0];
+
+  // A program that stops reading explains itself by its exit status.
+  stdin.on("error", () => {}).end(input);
+  const output: Buffer[] = [];
+  if (onOutput) createInterface(stdout).on("line", onOutput);
+  else stdout.on("data", (chunk: Buffer) => output.push(chunk));
+  const log: string[] = [];
+  createInterface(stderr).on("line", (line) => {
+    if (log.push(line.slice(0, LOG_LINE_CHARS)) > LOG_LINES_KEPT) log.shift();
+    onLog?.(line);
+  });
+
+  const kill = (): boolean => child.kill("SIGKILL");
+  signal?.addEventListener("abort", kill);
+  const [code, killedBy] = await once(child, "close").finally(() => signal?.removeEventListener("abort", kill));
+  signal?.throwIfAborted();
+  if (code !== 0) throw new ProgramError(program, code ?? killedBy, log.join("\n"));
+  return Buffer.concat(output);
+}

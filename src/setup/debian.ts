@@ -1,0 +1,30 @@
+/** Fetches the guest's packages from Debian, whatever the host runs. */
+
+import { run } from "../programs.ts";
+import type { Progress } from "./cache.ts";
+
+export const GUEST_SUITE = "trixie";
+
+const STEPS = /^I: ((?:downloading|extracting|installing|creating) .*?)\.*$/;
+
+async function hostAptSetting(name: string): Promise<string> {
+  return String(await run("apt-config", ["dump", "--no-empty", "--format", "%v%n", name])).split("\n")[0] ?? "";
+}
+
+/** mmdebstrap ignores the host's apt configuration, so its proxy and its view of dates are handed on. */
+export async function mmdebstrap(options: string[], target: string, progress: Progress): Promise<void> {
+  const proxy = await hostAptSetting("Acquire::http::Proxy");
+  const aptOptions = ['--aptopt=Acquire::Retries "3"'];
+  for (const name of ["Acquire::Check-Date", "Acquire::Check-Valid-Until"]) {
+    const value = await hostAptSetting(name);
+    if (value) aptOptions.push(`--aptopt=${name} "${value}"`);
+  }
+  await run("mmdebstrap", [...aptOptions, ...options, GUEST_SUITE, target], {
+    // An ordinary user's build runs under other user ids, which cannot enter a private TMPDIR.
+    env: { TMPDIR: "/var/tmp", ...(proxy.includes("://") && { http_proxy: proxy }) },
+    onLog: (line) => {
+      const step = STEPS.exec(line)?.[1];
+      if (step) progress(`  ${step}`);
+    },
+  });
+}
