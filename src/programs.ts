@@ -8,7 +8,7 @@ import { createInterface } from "node:readline";
 
 export interface RunOptions {
   cwd?: string;
-  /** Added to this process's environment. */
+  /** Replaces this process's environment. */
   env?: NodeJS.ProcessEnv;
   input?: string | Buffer;
   /** Open files that the program gets as descriptors 3, 4 and so on. */
@@ -44,7 +44,7 @@ export function findProgram(name: string): string | undefined {
 export async function run(program: string, args: string[], options: RunOptions = {}): Promise<Buffer> {
   const { cwd, env, input, fds = [], signal, onOutput, onLog } = options;
   signal?.throwIfAborted();
-  const child = spawn(program, args, { cwd, env: { ...process.env, ...env }, stdio: ["pipe", "pipe", "pipe", ...fds] });
+  const child = spawn(program, args, { cwd, env, stdio: ["pipe", "pipe", "pipe", ...fds] });
   const { stdin, stdout, stderr } = child;
   if (!stdin || !stdout || !stderr) throw (await once(child, "error"))[0];
 

@@ -44,7 +44,7 @@ export async function finishInterruptedInstall(): Promise<void> {
 
 /** The upstream version that apt would install, or "" if it knows no such package. */
 export async function candidateVersion(name: string): Promise<string> {
-  const policy = await run("apt-cache", ["policy", name], { env: { LC_ALL: "C" } });
+  const policy = await run("apt-cache", ["policy", name], { env: { ...process.env, LC_ALL: "C" } });
   return /Candidate: (?:\d+:)?([\d.]+)/.exec(String(policy))?.[1] ?? "";
 }
 

@@ -21,7 +21,7 @@ export async function mmdebstrap(options: string[], target: string, progress: Pr
   }
   await run("mmdebstrap", [...aptOptions, ...options, GUEST_SUITE, target], {
     // An ordinary user's build runs under other user ids, which cannot enter a private TMPDIR.
-    env: { TMPDIR: "/var/tmp", ...(proxy.includes("://") && { http_proxy: proxy }) },
+    env: { ...process.env, TMPDIR: "/var/tmp", ...(proxy.includes("://") && { http_proxy: proxy }) },
     onLog: (line) => {
       const step = STEPS.exec(line)?.[1];
       if (step) progress(`  ${step}`);

@@ -1,9 +1,9 @@
 import { existsSync, readFileSync } from "node:fs";
-import { mkdtemp, rm, statfs } from "node:fs/promises";
+import { statfs } from "node:fs/promises";
 import { availableParallelism, release, tmpdir, totalmem } from "node:os";
 import { dirname, join, resolve } from "node:path";
 import { messageOf } from "../errors.ts";
-import { runJailed } from "../images/convert/jail.ts";
+import { inWorkspace, runJailed } from "../images/convert/jail.ts";
 import type { Accel } from "../vm/arch.ts";
 import { chooseAccel } from "./accel.ts";
 import { describeProblem, type Finding, inspectSystem } from "./requirements.ts";
@@ -45,14 +45,11 @@ function explainJailFailure(): string {
 }
 
 export async function checkJail(): Promise<Check> {
-  const dir = await mkdtemp(join(tmpdir(), "torpor-doctor-"));
   try {
-    await runJailed({ dir }, ["true"]);
+    await inWorkspace(tmpdir(), (workspace) => runJailed(workspace, ["true"]));
     return { name: "jail", status: "ok", detail: "bubblewrap can isolate a process" };
   } catch (error) {
     return { name: "jail", status: "fail", detail: `${messageOf(error)}. ${explainJailFailure()}` };
-  } finally {
-    await rm(dir, { recursive: true });
   }
 }
 

@@ -1,3 +1,8 @@
+import { posix } from "node:path";
+import { z } from "zod";
+import { TorporError } from "../../errors.ts";
+import { ARCHES, hostArch } from "../../vm/arch.ts";
+
 /** How commands start in an image. */
 export interface ImageConfig {
   env: Record<string, string>;
@@ -5,4 +10,28 @@ export interface ImageConfig {
   user: string;
   /** Empty means the user's home. */
   workdir: string;
+}
+
+export const ROOTFS_CONFIG: ImageConfig = { env: {}, user: "root", workdir: "" };
+
+export const OciConfig = z.object({
+  architecture: z.string(),
+  os: z.string(),
+  config: z
+    .object({ Env: z.array(z.string()).nullish(), User: z.string().nullish(), WorkingDir: z.string().nullish() })
+    .nullish(),
+});
+
+/** Refuses an image that this machine's guests could not run. */
+export function imageConfigOf({ architecture, os, config }: z.infer<typeof OciConfig>): ImageConfig {
+  const [platform, ours] = [`${os}/${architecture}`, `linux/${ARCHES[hostArch()].debian}`];
+  if (platform !== ours) {
+    throw new TorporError("invalid_request", `The image is for ${platform.slice(0, 64)}; this machine runs ${ours}.`);
+  }
+  const pairs = (config?.Env ?? []).map((entry) => /^([^=]+)=(.*)$/s.exec(entry)?.slice(1));
+  return {
+    env: Object.fromEntries(pairs.filter((pair) => pair !== undefined)),
+    user: config?.User || "root",
+    workdir: config?.WorkingDir ? posix.resolve("/", config.WorkingDir) : "",
+  };
 }

@@ -1,10 +1,11 @@
 /** Every disk is a standalone, uncompressed qcow2 file that holds a bare ext4. */
 
-import { mkdtemp, rename, rm } from "node:fs/promises";
-import { dirname, join, resolve } from "node:path";
+import { rename, rm } from "node:fs/promises";
+import { dirname, resolve } from "node:path";
 import { run } from "../../programs.ts";
-import { runJailed, type Workspace } from "./jail.ts";
-import { BLOCK_BYTES, measureTree, TREE, type TreeSize, WITH_OWNERS } from "./tree.ts";
+import { inWorkspace, runJailed, type Workspace } from "./jail.ts";
+import { BLOCK_BYTES, measure, type Size } from "./size.ts";
+import { TREE, WITH_METADATA } from "./tree.ts";
 
 const RAW = "disk.raw";
 const GIB = 2 ** 30;
@@ -26,8 +27,8 @@ export const DISK_RECIPE = [
 const EXTENDED = "root_owner=0:0,assume_storage_prezeroed=1";
 
 /** Whole block groups, because each group that a guest adds gets as many inodes as the first. */
-export function geometryFor(content: TreeSize): { bytes: number; inodes: number } {
-  const inodes = content.inodes + 1024;
+export function geometryFor(content: Size): { bytes: number; inodes: number } {
+  const inodes = content.files + 1024;
   const needed = (content.bytes + inodes * INODE_BYTES) * 1.04 + (JOURNAL_MIB + 16) * 2 ** 20;
   const bytes = Math.ceil(Math.max(needed / GROUP_BYTES, inodes / MAX_INODES_PER_GROUP)) * GROUP_BYTES;
   return { bytes, inodes: Math.max(inodes, bytes / BYTES_PER_INODE) };
@@ -47,21 +48,18 @@ async function writeQcow2(workspace: Workspace, output: string): Promise<void> {
 
 /** Makes a disk of the workspace's tree, a little larger than its content. A guest grows it online. */
 export async function packDisk(workspace: Workspace, output: string): Promise<void> {
-  const { bytes, inodes } = geometryFor(await measureTree(workspace));
+  const { bytes, inodes } = geometryFor(await measure(workspace, TREE));
   const options = ["-N", `${inodes}`, "-E", `${EXTENDED},resize=${LARGEST_DISK_BYTES / BLOCK_BYTES}`, "-d", TREE];
-  await runJailed(workspace, [...WITH_OWNERS, "mke2fs", ...DISK_RECIPE, ...options, RAW, `${bytes / 1024}k`]);
+  await runJailed(workspace, [...WITH_METADATA, "mke2fs", ...DISK_RECIPE, ...options, RAW, `${bytes / 1024}k`]);
   await writeQcow2(workspace, output);
 }
 
 /** Makes a volume's disk, where any user may create files. */
 export async function makeEmptyDisk({ sizeGiB, output }: { sizeGiB: number; output: string }): Promise<void> {
-  const workspace = { dir: await mkdtemp(join(dirname(output), ".disk-")) };
-  try {
-    const options = ["-i", `${BYTES_PER_INODE}`, "-E", `${EXTENDED},packed_meta_blocks=1`];
+  await inWorkspace(dirname(output), async (workspace) => {
+    const options = ["-O", "^resize_inode", "-i", `${BYTES_PER_INODE}`, "-E", `${EXTENDED},packed_meta_blocks=1`];
     await runJailed(workspace, ["mke2fs", ...DISK_RECIPE, ...options, RAW, `${Math.round((sizeGiB * GIB) / 1024)}k`]);
     await runJailed(workspace, ["debugfs", "-w", "-R", "set_inode_field / mode 041777", RAW]);
     await writeQcow2(workspace, output);
-  } finally {
-    await rm(workspace.dir, { recursive: true, force: true });
-  }
+  });
 }

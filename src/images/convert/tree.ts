@@ -1,51 +1,46 @@
-/** An image's files, unpacked in a workspace. Owners and devices are recorded by fakeroot, so no step needs root. */
+/** An image's files, unpacked in a workspace. fakeroot keeps what only root could set, so no step needs root. */
 
-import { mkdir } from "node:fs/promises";
+import { mkdir, readFile, rm, writeFile } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { runJailed, type Workspace } from "./jail.ts";
 
 export const TREE = "rootfs";
-export const BLOCK_BYTES = 4096;
+/** fakeroot's record of owners, modes and devices. */
+export const OWNERS = "owners";
+/** File capabilities as getfattr lists them. fakeroot's record leaves them out. */
+export const CAPABILITIES = "capabilities";
 
-const OWNERS = "owners.fakeroot";
+const FAKEROOT = ["fakeroot", "--unknown-is-real"];
+/** Goes before the one command that sets the tree's owners. */
+export const RECORDING_OWNERS = [...FAKEROOT, "-s", OWNERS, "--"];
+/** Goes before a command that must see the tree as its image describes it. */
+export const WITH_METADATA = [
+  [...FAKEROOT, "-i", OWNERS, "--"],
+  ["sh", "-c", `setfattr --no-dereference --restore=${CAPABILITIES} && exec "$@"`, "sh"],
+].flat();
 
-/** Goes before a command that changes owners in the tree; there is one such command for each tree. */
-export const RECORDING_OWNERS = ["fakeroot", "--unknown-is-real", "-s", OWNERS, "--"];
-/** Goes before a command that must see those owners. */
-export const WITH_OWNERS = ["fakeroot", "--unknown-is-real", "-i", OWNERS, "--"];
+export const listAttribute = (name: string): string =>
+  `getfattr --recursive --physical --no-dereference --dump --encoding=hex --match='^${name}$' ${TREE}`;
+export const SAVE_CAPABILITIES = `${listAttribute("security.capability")} > ${CAPABILITIES}`;
 
-export interface TreeSize {
-  /** Whole blocks, with holes counted as data and a hard-linked file counted once. */
-  bytes: number;
-  inodes: number;
+/** Starts an empty tree, in place of any earlier one. */
+export async function newTree({ dir }: Workspace): Promise<void> {
+  await rm(join(dir, TREE), { recursive: true, force: true });
+  await mkdir(join(dir, TREE));
+  await Promise.all([OWNERS, CAPABILITIES].map((name) => writeFile(join(dir, name), "")));
 }
 
 /** tar finds the compression by itself. */
 export async function unpackTar(workspace: Workspace, archive: string): Promise<void> {
-  await mkdir(join(workspace.dir, TREE));
-  const keep = [
-    "--same-owner",
-    "--numeric-owner",
-    "--same-permissions",
-    "--xattrs",
-    "--xattrs-include=security.capability",
-  ];
-  await runJailed(
-    workspace,
-    [...RECORDING_OWNERS, "tar", "--extract", "--file=/archive", `--directory=${TREE}`, ...keep],
-    {
-      grants: ["--ro-bind", resolve(archive), "/archive"],
-    },
-  );
-}
-
-export async function measureTree(workspace: Workspace): Promise<TreeSize> {
-  const sizes = new Map<string, number>();
-  await runJailed(workspace, ["find", TREE, "-printf", "%i %s\\n"], {
-    onOutput: (line) => {
-      const [inode = "", size] = line.split(" ");
-      sizes.set(inode, Math.ceil(Number(size) / BLOCK_BYTES) * BLOCK_BYTES);
-    },
+  await newTree(workspace);
+  const keep = "--same-owner --numeric-owner --same-permissions --xattrs --xattrs-include=security.capability";
+  const script = `tar --extract --file=/archive --directory=${TREE} --warning=none ${keep} && ${SAVE_CAPABILITIES}`;
+  await runJailed(workspace, [...RECORDING_OWNERS, "sh", "-c", script], {
+    grants: ["--ro-bind", resolve(archive), "/archive"],
+    writable: [TREE, OWNERS, CAPABILITIES],
   });
-  return { bytes: [...sizes.values()].reduce((sum, size) => sum + size, 0), inodes: sizes.size };
+  // tar makes a file that has extended attributes by mknod with no type, and fakeroot records it with none.
+  const record = join(workspace.dir, OWNERS);
+  const asRegular = (_: string, mode: string): string => `mode=10${mode.padStart(4, "0")},`;
+  await writeFile(record, (await readFile(record, "utf8")).replace(/mode=([0-7]{1,4}),/g, asRegular));
 }
