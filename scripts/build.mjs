@@ -1,7 +1,7 @@
 // Builds dist/. It is flat, so that every module finds the worker and the package's root by one relative path.
 import { execFileSync } from "node:child_process";
 import { createHash } from "node:crypto";
-import { existsSync, mkdirSync, readdirSync, readFileSync, renameSync, statSync, writeFileSync } from "node:fs";
+import { existsSync, mkdirSync, readdirSync, readFileSync, renameSync, rmSync, statSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
 
@@ -37,10 +37,11 @@ async function bundle(options) {
     if (path === join(root, "dist/cli.js")) publish(path, text.replace(/^(#!.*\n)?/, "#!/usr/bin/env node\n"), 0o755);
     else publish(path, contents);
   }
+  return outputFiles.map(({ path }) => path);
 }
 
 async function buildHost() {
-  await bundle({
+  const written = await bundle({
     entryPoints: Object.fromEntries(Object.entries(NODE_ENTRIES).filter(([, path]) => existsSync(path))),
     outdir: "dist",
     platform: "node",
@@ -49,6 +50,10 @@ async function buildHost() {
     splitting: true,
     sourcemap: true,
   });
+  // Chunks are named by their content, so each build would add to the last one's.
+  for (const path of readdirSync("dist").map((name) => join(root, "dist", name))) {
+    if (/\.js(\.map)?$/.test(path) && !written.includes(path)) rmSync(path, { force: true });
+  }
 }
 
 async function buildDashboard() {
@@ -66,6 +71,7 @@ async function buildDashboard() {
 
 const inputs = fingerprint();
 if (!existsSync(STAMP) || readFileSync(STAMP, "utf8") !== inputs) {
+  mkdirSync("dist", { recursive: true });
   await Promise.all([buildHost(), buildDashboard()]);
   if (existsSync(NODE_ENTRIES.index)) {
     execFileSync("node_modules/.bin/tsc", ["-p", "tsconfig.build.json"], { stdio: "inherit" });

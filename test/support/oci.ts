@@ -108,9 +108,9 @@ export async function shellLessImage(scratchDir: string): Promise<ImageSpec> {
 
 /** Copies an image to a skopeo destination, such as `docker-archive:FILE`. */
 export async function copyImage(scratchDir: string, image: ImageSpec, destination: string, flags: string[] = []) {
-  const archive = join(await mkdtemp(join(scratchDir, "image-")), "oci.tar");
-  await writeFile(archive, ociArchiveOf(image));
-  await run("skopeo", ["--insecure-policy", "copy", "--quiet", ...flags, `oci-archive:${archive}`, destination]);
+  const layout = await mkdtemp(join(scratchDir, "image-"));
+  await run("tar", ["--extract", "--directory", layout], { input: ociArchiveOf(image) });
+  await run("skopeo", ["--insecure-policy", "copy", "--quiet", ...flags, `oci:${layout}`, destination]);
 }
 
 async function freePort() {
