@@ -12,6 +12,7 @@ export interface ArchFacts {
   cpuModel: Record<Accel, string>;
   console: string;
   kernelArgs: Record<Accel, string>;
+  oDirectory: number;
 }
 
 export const ARCHES: Record<Arch, ArchFacts> = {
@@ -24,6 +25,7 @@ export const ARCHES: Record<Arch, ArchFacts> = {
     cpuModel: { kvm: "Haswell-v4", tcg: "Westmere-v1" },
     console: "ttyS0",
     kernelArgs: { kvm: "no_timer_check", tcg: "no_timer_check tsc=reliable mitigations=off" },
+    oDirectory: 0o200000,
   },
   arm64: {
     qemu: "qemu-system-aarch64",
@@ -34,6 +36,7 @@ export const ARCHES: Record<Arch, ArchFacts> = {
     cpuModel: { kvm: "host", tcg: "cortex-a72" },
     console: "ttyAMA0",
     kernelArgs: { kvm: "", tcg: "mitigations=off" },
+    oDirectory: 0o40000,
   },
 };
 

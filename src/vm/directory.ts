@@ -1,0 +1,95 @@
+import { once } from "node:events";
+import {
+  chmodSync,
+  closeSync,
+  constants,
+  fstatSync,
+  linkSync,
+  mkdirSync,
+  openSync,
+  readFileSync,
+  statSync,
+} from "node:fs";
+import { rm } from "node:fs/promises";
+import { connect, type Socket } from "node:net";
+import { basename, join } from "node:path";
+import { JAIL } from "./machine.ts";
+
+const O_PATH = 0o10000000;
+const LOG_TAIL_BYTES = 600;
+
+/**
+ * One VM's files. Its jail sees `ro/` and `rw/`, which hold hard links. QEMU could swap a name in `rw/` for a symlink,
+ * so the daemon uses each of those files only through a second link that the jail cannot see.
+ */
+export class VmDirectory {
+  readonly path: string;
+
+  constructor(path: string) {
+    this.path = path;
+  }
+
+  static create(path: string): VmDirectory {
+    mkdirSync(path, { mode: 0o700 });
+    // Under root, QEMU is another user; the parent keeps everyone else out.
+    for (const [name, mode] of Object.entries({ ro: 0o755, rw: 0o777 })) {
+      mkdirSync(join(path, name));
+      chmodSync(join(path, name), mode);
+    }
+    return new VmDirectory(path);
+  }
+
+  get id(): string {
+    return basename(this.path);
+  }
+
+  /** In QEMU's command line. The inode keeps a copy of a home from claiming the original's VMs. */
+  get marker(): string {
+    return `torpor-${this.id}-${statSync(this.path).ino}`;
+  }
+
+  file(name: string): string {
+    return join(this.path, name);
+  }
+
+  /** Shows an immutable file to QEMU, and returns its path in the jail. */
+  share(source: string, name: string): string {
+    linkSync(source, join(this.path, "ro", name));
+    return `${JAIL.readOnly}/${name}`;
+  }
+
+  /** Makes an empty file that QEMU may write. */
+  makeWritable(name: string): void {
+    closeSync(openSync(this.file(name), "wx"));
+    chmodSync(this.file(name), 0o666);
+    linkSync(this.file(name), join(this.path, "rw", name));
+  }
+
+  /** Going through a descriptor follows no symlink, and lifts the limit of 107 bytes on a socket's path. */
+  async connect(name: string): Promise<Socket> {
+    const fd = openSync(join(this.path, "rw", name), O_PATH | constants.O_NOFOLLOW);
+    try {
+      if (!fstatSync(fd).isSocket()) throw new Error(`${name} is not a socket`);
+      const socket = connect(`/proc/self/fd/${fd}`);
+      await once(socket, "connect");
+      // A failure shows as the monitor closing.
+      return socket.on("error", () => {});
+    } finally {
+      closeSync(fd);
+    }
+  }
+
+  /** QEMU's last words. */
+  logTail(): string {
+    try {
+      const log = this.file("log");
+      return statSync(log).size > 2 ** 24 ? "" : readFileSync(log).subarray(-LOG_TAIL_BYTES).toString().trim();
+    } catch {
+      return "";
+    }
+  }
+
+  remove(): Promise<void> {
+    return rm(this.path, { recursive: true, force: true, maxRetries: 3 });
+  }
+}
