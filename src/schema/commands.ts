@@ -58,6 +58,7 @@ export const Command = z
     command: z.union([z.string(), z.array(z.string())]),
     tag: z.string().nullable(),
     pty: z.boolean(),
+    background: z.boolean().describe("False for an exec, which is listed only while it runs"),
     running: z.boolean(),
     exitCode: z.number().nullable(),
     signal: z.string().nullable(),

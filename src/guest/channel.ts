@@ -1,0 +1,144 @@
+import { randomBytes } from "node:crypto";
+import { setMaxListeners } from "node:events";
+import type { Duplex } from "node:stream";
+import { messageOf, TorporError } from "../errors.ts";
+import { encodeFrame, Op, PADDING, type Reply, ReplyParser, type Request } from "./wire.ts";
+
+export interface SendOptions {
+  /** Cancels a request that is waiting in the guest. */
+  signal?: AbortSignal | undefined;
+  /** Neither counts as activity nor wakes the sandbox: it waits for something else to. */
+  passive?: boolean | undefined;
+  /** Part of saving or loading, so it goes ahead of held requests. */
+  urgent?: boolean | undefined;
+}
+
+interface Pending {
+  resolve(reply: Reply): void;
+  reject(error: unknown): void;
+}
+
+/**
+ * One session with an agent: requests, matched to their replies.
+ *
+ * A session can outlast a VM. While it is held, requests queue up and ask for a wake. If the agent answered the last
+ * request before the save, no byte is in flight, so the session simply continues on the next VM's socket.
+ */
+export class Channel {
+  /** Called as each request that is not passive is made. Waiting for a reply is not use, so silence lets it sleep. */
+  onUse: () => void = () => {};
+  readonly #ended = new AbortController();
+  readonly #pending = new Map<number, Pending>();
+  #socket: Duplex | undefined;
+  #held: { frames: Buffer[]; wanted: boolean } | undefined = { frames: [], wanted: false };
+  #nextId = 1;
+
+  constructor() {
+    setMaxListeners(0, this.#ended.signal);
+  }
+
+  /** Aborts, with the reason, when the session ends. */
+  get ended(): AbortSignal {
+    return this.#ended.signal;
+  }
+
+  /** Whether a held request is waiting for a wake. */
+  get wanted(): boolean {
+    return this.#held?.wanted ?? false;
+  }
+
+  /** Starts the session: the agent drops all that belonged to the last one. `midFrame` if that may have been cut. */
+  open(socket: Duplex, { midFrame }: { midFrame: boolean }): void {
+    const nonce = randomBytes(16);
+    this.attach(socket, new ReplyParser(nonce));
+    if (midFrame) socket.write(PADDING);
+    this.#write(encodeFrame(0, { op: Op.reset, body: [nonce] }));
+  }
+
+  /** Continues the session on the VM that was loaded from a clean save of it. */
+  attach(socket: Duplex, parser = new ReplyParser()): void {
+    this.#socket = socket;
+    socket.on("data", (chunk: Buffer) => {
+      if (this.#socket !== socket) return;
+      try {
+        for (const reply of parser.push(chunk)) this.#settle(reply);
+      } catch (error) {
+        this.close(new TorporError("guest_error", `The sandbox's agent broke the protocol: ${messageOf(error)}.`));
+      }
+    });
+  }
+
+  detach(): void {
+    this.#socket?.destroy();
+    this.#socket = undefined;
+  }
+
+  hold(): void {
+    this.#held ??= { frames: [], wanted: false };
+  }
+
+  release(): void {
+    const frames = this.#held?.frames ?? [];
+    this.#held = undefined;
+    for (const frame of frames) this.#write(frame);
+  }
+
+  close(reason: TorporError): void {
+    if (this.ended.aborted) return;
+    this.detach();
+    this.#held = undefined;
+    this.#ended.abort(reason);
+    for (const pending of this.#pending.values()) pending.reject(reason);
+    this.#pending.clear();
+  }
+
+  async request(request: Request, { signal, passive, urgent }: SendOptions = {}): Promise<Reply> {
+    this.ended.throwIfAborted();
+    signal?.throwIfAborted();
+    const id = this.#nextId;
+    this.#nextId = (id % 0x7fffffff) + 1;
+    const frame = encodeFrame(id, request);
+    let cancel = (): void => {};
+    const answered = new Promise<Reply>((resolve, reject) => {
+      // The entry stays after a cancel, since the agent answers every request once.
+      this.#pending.set(id, { resolve, reject });
+      cancel = () => {
+        reject(signal?.reason);
+        this.post({ op: Op.cancel, value: id });
+      };
+    });
+    if (this.#held && !urgent) {
+      this.#held.frames.push(frame);
+      this.#held.wanted ||= !passive;
+    } else {
+      this.#write(frame);
+    }
+    if (!passive && !urgent) this.onUse();
+    if (!signal) return answered;
+    signal.addEventListener("abort", cancel, { once: true });
+    return answered.finally(() => signal.removeEventListener("abort", cancel));
+  }
+
+  /** Sends a clean-up request. If it fails the session has ended, which cleans up too. */
+  post(request: Request): void {
+    this.request(request, { passive: true }).catch(() => {});
+  }
+
+  /** Frames of one turn leave in one write, so the guest takes one interrupt for them. */
+  #write(frame: Buffer): void {
+    const socket = this.#socket;
+    if (!socket) return;
+    if (!socket.writableCorked) {
+      socket.cork();
+      process.nextTick(() => socket.uncork());
+    }
+    socket.write(frame);
+  }
+
+  #settle(reply: Reply): void {
+    const pending = this.#pending.get(reply.id);
+    if (!pending) throw new Error("it answered a request that was not made");
+    this.#pending.delete(reply.id);
+    pending.resolve(reply);
+  }
+}

@@ -1,0 +1,183 @@
+/** Starts and steers commands in a guest. Their output is read through output.ts. */
+import { TorporError } from "../errors.ts";
+import { newId } from "../ids.ts";
+import type { TerminalSize } from "../schema/commands.ts";
+import { ints, longs } from "./batch.ts";
+import {
+  ask,
+  control,
+  type Described,
+  idBytes,
+  MAX_NOTE_BYTES,
+  type Note,
+  parseCommands,
+  signalNumber,
+  toCommand,
+} from "./command-wire.ts";
+import type { Guest } from "./guest.ts";
+import { GuestError, isErrno, malformed } from "./linux.ts";
+import { FD } from "./system.ts";
+import { findUser, forgetUsers, readUsers, resolvePath, type User } from "./users.ts";
+import { MAX_CHUNK, MAX_PAYLOAD, Op } from "./wire.ts";
+
+const MAX_COMMANDS = 1024;
+const KEPT = { background: 256, foreground: 32 };
+const SHOWN_COMMAND_CHARS = 4096;
+const PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const STAGE = { cwd: 1, exec: 2 };
+const MIB = 2 ** 20;
+
+export interface CommandSpec {
+  /** Null for the user's login shell. */
+  command: string | string[] | null;
+  id?: string | undefined;
+  env?: Record<string, string> | undefined;
+  cwd?: string | undefined;
+  user?: string | undefined;
+  timeoutSecs?: number | undefined;
+  openStdin?: boolean | undefined;
+  pty?: TerminalSize | undefined;
+  tag?: string | undefined;
+  /** Up to 32 KiB that come back with the command's record. */
+  extra?: string | undefined;
+  /** The caller follows its output from the start, so the command waits rather than let any be dropped. */
+  followed?: boolean;
+  /** Once finished it is kept only briefly, and never pushes out a background command. */
+  foreground?: boolean;
+}
+
+/** How much of one command's output is kept. */
+export function outputBytes(memoryMiB: number): number {
+  return Math.min(Math.max(Math.floor(memoryMiB / 64), 2), 16) * MIB;
+}
+
+function argumentsOf(command: CommandSpec["command"], shell: string | null): string[] {
+  if (Array.isArray(command)) return command;
+  if (!shell) {
+    throw new TorporError("invalid_request", "This image has no shell. Give `command` as a list of arguments.");
+  }
+  return command === null ? [shell, "-l"] : [shell, "-c", command];
+}
+
+function noteOf(spec: CommandSpec, args: string[]): Note {
+  const command = spec.command ?? args;
+  const whole = typeof command === "string" ? command : command.join(" ");
+  return {
+    command:
+      whole.length + command.length > 2 * SHOWN_COMMAND_CHARS ? `${whole.slice(0, SHOWN_COMMAND_CHARS)}…` : command,
+    tag: spec.tag ?? null,
+    pty: spec.pty !== undefined,
+    background: !spec.foreground,
+    startedMs: Date.now(),
+    extra: spec.extra,
+  };
+}
+
+function environmentOf(guest: Guest, spec: CommandSpec, user: User, shell: string | null): string[] {
+  const env = {
+    PATH,
+    HOME: user.home,
+    USER: user.name,
+    LOGNAME: user.name,
+    LANG: "C.UTF-8",
+    ...(shell && { SHELL: shell }),
+    ...(spec.pty && { TERM: "xterm-256color" }),
+    ...guest.defaults.env,
+    ...spec.env,
+  };
+  return Object.entries(env).map(([name, value]) => `${name}=${value}`);
+}
+
+/** Throws `already_exists` if a command with the given id is still kept. */
+export async function startCommand(guest: Guest, spec: CommandSpec): Promise<Described> {
+  const users = await readUsers(guest);
+  forgetUsers(guest);
+  const user = findUser(users, spec.user ?? guest.defaults.user);
+  const args = argumentsOf(spec.command, users.shell);
+  const env = environmentOf(guest, spec, user, users.shell);
+  const cwd = resolvePath(guest, user, spec.cwd ?? ".");
+  const id = spec.id ?? newId("cmd");
+  const note = noteOf(spec, args);
+  const noteBytes = Buffer.from(JSON.stringify(note));
+  const strings = [cwd, ...args, ...env];
+  if (strings.some((string) => string.includes("\0"))) {
+    throw new TorporError("invalid_request", "A command and its environment must not contain a NUL character.");
+  }
+  const ringBytes = outputBytes(guest.memoryMiB);
+  const body = [
+    idBytes(id),
+    longs(Math.ceil((spec.timeoutSecs ?? 0) * 1000)),
+    ints(user.uid, user.gid, user.groups.length, args.length, env.length, noteBytes.length, ringBytes),
+    spec.foreground ? ints(KEPT.foreground, ringBytes) : ints(KEPT.background, 4 * ringBytes),
+    ints(FD.cgroup, (spec.pty?.rows ?? 0) | ((spec.pty?.cols ?? 0) << 16), 0),
+    noteBytes,
+    ints(...user.groups),
+    Buffer.from(`${strings.join("\0")}\0`),
+  ];
+  if (noteBytes.length > MAX_NOTE_BYTES || body.reduce((sum, part) => sum + part.length, 0) > MAX_PAYLOAD) {
+    throw new TorporError(
+      "too_large",
+      "A command and its environment may take 256 KiB. Upload it as a script instead.",
+    );
+  }
+  const flags = (spec.pty ? 1 : 0) | (spec.openStdin ? 2 : 0) | (spec.followed ? 4 : 0) | (spec.foreground ? 8 : 0);
+  const reply = await guest.channel.request({ op: Op.spawn, flags, body });
+  if (reply.value > 0) return toCommand({ id, pid: reply.value, start: 0, end: 0, exit: null }, note);
+
+  const stage = reply.body[0];
+  // A user such as `nobody` has no home to start in.
+  if (stage === STAGE.cwd && spec.cwd === undefined && cwd !== "/") return startCommand(guest, { ...spec, cwd: "/" });
+  const what = stage === STAGE.cwd ? `start in ${cwd}` : stage === STAGE.exec ? `run ${args[0]}` : "start the command";
+  const error = new GuestError(reply.value, what);
+  if (stage === STAGE.cwd || stage === STAGE.exec) throw new TorporError("invalid_request", error.message);
+  if (isErrno(error, "EAGAIN")) {
+    throw new TorporError(
+      "limit_exceeded",
+      `The sandbox is at its limit of processes, or of ${MAX_COMMANDS} commands.`,
+    );
+  }
+  throw error;
+}
+
+export async function listCommands(guest: Guest): Promise<Described[]> {
+  const commands: Described[] = [];
+  let next = 0;
+  do {
+    const reply = await guest.channel.request({ op: Op.list, value: next });
+    commands.push(...parseCommands(reply.body));
+    if (commands.length > MAX_COMMANDS || (reply.value !== 0 && reply.value <= next) || reply.value > MAX_COMMANDS) {
+      throw malformed("list of commands");
+    }
+    next = reply.value;
+  } while (next);
+  return commands;
+}
+
+export function getCommand(guest: Guest, id: string): Promise<Described> {
+  return control(guest, id, "describe");
+}
+
+/** Resolves once the command's input has taken all the bytes. */
+export async function writeInput(guest: Guest, id: string, bytes: Uint8Array, signal?: AbortSignal): Promise<void> {
+  for (let at = 0; at < bytes.length; at += MAX_CHUNK) {
+    const request = { op: Op.input, body: [bytes.subarray(at, at + MAX_CHUNK)] };
+    await ask(guest, id, `write to command ${id}`, request, { signal }).catch((error: unknown) => {
+      if (!isErrno(error, "EPIPE")) throw error;
+      throw new TorporError("conflict", `Command ${id} has exited, closed its input, or was not given \`openStdin\`.`);
+    });
+  }
+}
+
+/** A terminal has no end of input; send it Ctrl-D instead. */
+export function closeInput(guest: Guest, id: string): Promise<Described> {
+  return control(guest, id, "closeInput");
+}
+
+/** Signals the command's whole process group. */
+export function signalCommand(guest: Guest, id: string, signal: string | number): Promise<Described> {
+  return control(guest, id, "signal", signalNumber(signal));
+}
+
+export function resizeTerminal(guest: Guest, id: string, { rows, cols }: TerminalSize): Promise<Described> {
+  return control(guest, id, "resize", rows * 0x10000 + cols);
+}

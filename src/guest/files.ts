@@ -1,0 +1,200 @@
+/** The guest's directories and names, with one user's permissions. Contents are in transfer.ts. */
+import { posix } from "node:path";
+import { TorporError } from "../errors.ts";
+import type { FileEntry } from "../schema/files.ts";
+import { ARCHES } from "../vm/arch.ts";
+import { type Batch, Out, type Step } from "./batch.ts";
+import type { Guest } from "./guest.ts";
+import { AT, AT_FDCWD, GuestError, malformed, O } from "./linux.ts";
+import { parseStat, statx } from "./stat.ts";
+import { makeDirectories } from "./system.ts";
+import { asUser, resolvePath, resolveUser, type User } from "./users.ts";
+
+export const MAX_DIRECTORY_ENTRIES = 1_000_000;
+const MAX_DEPTH = 128;
+const PATH_BYTES = 4096;
+const LISTING_BYTES = 128 * 1024;
+/** As many full-length paths, or link targets, as fit in a frame. */
+const PER_BATCH = 56;
+const DT_DIR = 4;
+const EEXIST = -17;
+
+interface Child {
+  /** Kept as bytes, since a name need not be UTF-8. */
+  name: Buffer;
+  isDirectory: boolean;
+}
+
+export function parseChildren(listing: Buffer): Child[] {
+  const children: Child[] = [];
+  for (let at = 0; at < listing.length; ) {
+    const next = at + 19 < listing.length ? at + listing.readUInt16LE(at + 16) : 0;
+    const end = listing.indexOf(0, at + 19);
+    if (end <= at + 19 || end >= next) throw malformed("directory");
+    const name = listing.subarray(at + 19, end);
+    // A client may join these names to a path of its own.
+    if (name.includes("/")) throw malformed("directory");
+    if (name.length > 2 || !/^\.\.?$/.test(name.toString()))
+      children.push({ name, isDirectory: listing[at + 18] === DT_DIR });
+    at = next;
+  }
+  return children;
+}
+
+function inBatches<T>(items: readonly T[]): T[][] {
+  return Array.from({ length: Math.ceil(items.length / PER_BATCH) }, (_, i) =>
+    items.slice(i * PER_BATCH, (i + 1) * PER_BATCH),
+  );
+}
+
+function join(directory: Buffer, name: Buffer): Buffer {
+  return Buffer.concat([directory, Buffer.from("/"), name]);
+}
+
+export function toEntry(path: string, stat: Step, target: string | null = null): FileEntry {
+  const { type, size, mode, uid, gid, modifiedMs } = parseStat(stat);
+  const modifiedAt = new Date(modifiedMs).toISOString();
+  const shown = path.replace(/\/{2,}/g, "/").replace(/(.)\/$/, "$1");
+  return { name: posix.basename(shown), path: shown, type, size, mode: mode & 0o7777, uid, gid, modifiedAt, target };
+}
+
+/** Adds the calls that describe a name without following it. The result gives null if it is not there. */
+export function describe(batch: Batch, path: Buffer, optional = false): () => FileEntry | null {
+  const stat = statx(batch, AT_FDCWD, path, AT.SYMLINK_NOFOLLOW, { optional });
+  const link = batch.call("readlinkat", [AT_FDCWD, path, new Out(PATH_BYTES, { sized: true }), PATH_BYTES], {
+    optional: true,
+  });
+  return () => (stat.ok ? toEntry(path.toString(), stat, link.ok ? link.output.toString() : null) : null);
+}
+
+export class Files {
+  readonly guest: Guest;
+  readonly user: User;
+  readonly signal: AbortSignal | undefined;
+
+  constructor(guest: Guest, user: User, signal?: AbortSignal) {
+    this.guest = guest;
+    this.user = user;
+    this.signal = signal;
+  }
+
+  static async as(guest: Guest, user: string | undefined, signal?: AbortSignal): Promise<Files> {
+    return new Files(guest, await resolveUser(guest, user), signal);
+  }
+
+  resolve(path: string): string {
+    const absolute = resolvePath(this.guest, this.user, path);
+    if (Buffer.byteLength(absolute) >= PATH_BYTES || absolute.split("/").length > MAX_DEPTH) {
+      throw new TorporError(
+        "invalid_request",
+        `A path may have at most ${PATH_BYTES - 1} bytes and ${MAX_DEPTH} parts.`,
+      );
+    }
+    return absolute;
+  }
+
+  /** Runs a batch as the user. It is never cancelled once sent, so a descriptor that it opens always comes back. */
+  run<T>(what: string, compose: (batch: Batch) => T): Promise<T> {
+    this.signal?.throwIfAborted();
+    return this.guest.run(what, (batch) => asUser(batch, this.user, () => compose(batch)));
+  }
+
+  async stat(path: string): Promise<FileEntry> {
+    const absolute = this.resolve(path);
+    const entry = (await this.run(`find ${absolute}`, (batch) => describe(batch, Buffer.from(absolute))))();
+    if (!entry) throw malformed("file status");
+    return entry;
+  }
+
+  /** The entries in the order of their names' bytes, from after `cursor`. */
+  async list(
+    path: string,
+    { limit = MAX_DIRECTORY_ENTRIES, cursor }: { limit?: number; cursor?: string | undefined } = {},
+  ): Promise<{ items: FileEntry[]; nextCursor: string | null }> {
+    const directory = Buffer.from(this.resolve(path));
+    const after = Buffer.from(cursor ?? "", "base64url");
+    const names = (await this.#children(directory)).map(({ name }) => name).filter((name) => name.compare(after) > 0);
+    const page = names.sort(Buffer.compare).slice(0, limit);
+    const items: FileEntry[] = [];
+    for (const some of inBatches(page)) {
+      const found = await this.run(`list ${directory}`, (batch) =>
+        some.map((name) => describe(batch, join(directory, name), true)),
+      );
+      items.push(...found.flatMap((entry) => entry() ?? []));
+    }
+    return { items, nextCursor: names.length > limit ? (page.at(-1)?.toString("base64url") ?? null) : null };
+  }
+
+  /** Makes the directory and its parents. Returns whether it was missing. */
+  async makeDirectory(path: string): Promise<boolean> {
+    const absolute = this.resolve(path);
+    const what = `make the directory ${absolute}`;
+    const { made, stat } = await this.run(what, (batch) => ({
+      made: makeDirectories(batch, absolute),
+      stat: statx(batch, AT_FDCWD, absolute, 0, { optional: true }),
+    }));
+    if (stat.ok && parseStat(stat).type === "directory") return made.at(-1)?.ok ?? false;
+    throw new GuestError(made.find((step) => !step.ok && step.result !== EEXIST)?.result ?? EEXIST, what);
+  }
+
+  /** Renames within one disk, replacing a file at `to` and making its parents. */
+  async move(from: string, to: string): Promise<FileEntry> {
+    const [source, target] = [this.resolve(from), this.resolve(to)];
+    await this.run(`move ${source} to ${target}`, (batch) => {
+      statx(batch, AT_FDCWD, source, AT.SYMLINK_NOFOLLOW);
+      makeDirectories(batch, posix.dirname(target));
+      batch.call("renameat", [AT_FDCWD, source, AT_FDCWD, target]);
+    });
+    return this.stat(target);
+  }
+
+  async remove(path: string, { recursive }: { recursive: boolean }): Promise<void> {
+    // With a slash at its end, a symlink would stand for the directory that it points to.
+    const absolute = this.resolve(path).replace(/\/+$/, "");
+    if (/(^|\/\.\.?)$/.test(absolute)) {
+      throw new TorporError("invalid_request", `Cannot remove ${path}: give the directory's own name.`);
+    }
+    const isDirectory = (await this.stat(absolute)).type === "directory";
+    if (isDirectory && recursive) await this.#empty(Buffer.from(absolute));
+    await this.run(`remove ${absolute}`, (batch) =>
+      batch.call("unlinkat", [AT_FDCWD, absolute, isDirectory ? AT.REMOVEDIR : 0]),
+    );
+  }
+
+  async #empty(directory: Buffer): Promise<void> {
+    if (directory.length >= PATH_BYTES) throw new TorporError("invalid_request", "Cannot remove a tree this deep.");
+    const children = await this.#children(directory);
+    for (const child of children) if (child.isDirectory) await this.#empty(join(directory, child.name));
+    for (const some of inBatches(children)) {
+      await this.run(`remove what is in ${directory}`, (batch) => {
+        for (const { name, isDirectory } of some) {
+          batch.call("unlinkat", [AT_FDCWD, join(directory, name), isDirectory ? AT.REMOVEDIR : 0]);
+        }
+      });
+    }
+  }
+
+  async #children(directory: Buffer): Promise<Child[]> {
+    const what = `list ${directory}`;
+    const readMore = (batch: Batch, fd: number | Step): Step[] =>
+      [0, 1].map(() => batch.call("getdents64", [fd, new Out(LISTING_BYTES, { sized: true }), LISTING_BYTES]));
+    let { fd, listings } = await this.run(what, (batch) => {
+      const fd = batch.open(directory, O.NONBLOCK | ARCHES[batch.arch].oDirectory, { fd: "session" });
+      return { fd, listings: readMore(batch, fd) };
+    });
+    try {
+      const children: Child[] = [];
+      for (let bytes = 0; children.length <= MAX_DIRECTORY_ENTRIES && bytes < 64 * MAX_DIRECTORY_ENTRIES; ) {
+        for (const { output } of listings) {
+          if (output.length === 0) return children;
+          children.push(...parseChildren(output));
+          bytes += output.length;
+        }
+        listings = await this.run(what, (batch) => readMore(batch, fd.result));
+      }
+      throw new TorporError("too_large", `Cannot ${what}: it has more than ${MAX_DIRECTORY_ENTRIES} entries.`);
+    } finally {
+      this.guest.close(fd.result);
+    }
+  }
+}

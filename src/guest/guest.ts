@@ -1,0 +1,66 @@
+import type { Arch } from "../vm/arch.ts";
+import { Batch } from "./batch.ts";
+import { Channel, type SendOptions } from "./channel.ts";
+import { GuestError } from "./linux.ts";
+import { MAX_CHUNK, Op } from "./wire.ts";
+
+const THEN_QUIET = 0x100;
+
+/** What commands and file calls use unless they are told otherwise. */
+export interface GuestDefaults {
+  env: Record<string, string>;
+  user: string;
+  /** Empty for the user's home. */
+  workdir: string;
+}
+
+export interface RunOptions extends SendOptions {
+  /** Runs the batch once this descriptor is ready. */
+  when?: { fd: number; events: number };
+  /** The agent then sends nothing until it is spoken to. */
+  thenQuiet?: boolean;
+}
+
+/** A session with the inside of a sandbox. Everything that comes back from it is untrusted. */
+export class Guest {
+  readonly channel = new Channel();
+  readonly arch: Arch;
+  readonly memoryMiB: number;
+  defaults: GuestDefaults;
+
+  constructor(machine: { arch: Arch; memoryMiB: number }, defaults: GuestDefaults) {
+    this.arch = machine.arch;
+    this.memoryMiB = machine.memoryMiB;
+    this.defaults = defaults;
+  }
+
+  /**
+   * Runs the system calls that `compose` lists, and returns what it returned. `what` finishes "Cannot …".
+   *
+   * @example
+   * const head = await guest.run("read the file", (batch) => batch.read(batch.open(path, O.RDONLY), 100));
+   * console.log(head.output);
+   */
+  async run<T>(what: string, compose: (batch: Batch) => T, options: RunOptions = {}): Promise<T> {
+    const batch = new Batch(this.arch);
+    const steps = compose(batch);
+    const flags = (options.when?.events ?? 0) | (options.thenQuiet ? THEN_QUIET : 0);
+    const request = { op: Op.calls, flags, value: options.when?.fd ?? -1, body: batch.encode() };
+    batch.settle(await this.channel.request(request, options), what);
+    return steps;
+  }
+
+  /** Writes all of `bytes` to a descriptor, after whatever was written to it before. */
+  async write(what: string, fd: number, bytes: Uint8Array, options?: SendOptions): Promise<void> {
+    for (let at = 0; at < bytes.length; at += MAX_CHUNK) {
+      const body = [bytes.subarray(at, at + MAX_CHUNK)];
+      const { value } = await this.channel.request({ op: Op.write, value: fd, body }, options);
+      if (value < 0) throw new GuestError(value, what);
+    }
+  }
+
+  /** Closes a session descriptor, and cancels what waits on it. Call it once: the number is then reused. */
+  close(fd: number): void {
+    this.channel.post({ op: Op.close, value: fd });
+  }
+}

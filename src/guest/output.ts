@@ -1,0 +1,85 @@
+/** Reads a command's output from an offset, holding the command back for readers that keep up. */
+import type { Exit } from "../schema/commands.ts";
+import { longs } from "./batch.ts";
+import { ask, control, parseOutput, type Run } from "./command-wire.ts";
+import type { Guest } from "./guest.ts";
+import { malformed } from "./linux.ts";
+import { forgetUsers } from "./users.ts";
+import { Op } from "./wire.ts";
+
+/** A reader that takes nothing for this long stops holding its command back, and may then see a gap. */
+export const STALL_MS = 10_000;
+const NO_FLOOR = -1;
+
+export type OutputEvent = Run | { type: "gap"; offset: number; bytes: number } | ({ type: "exit" } & Exit);
+
+export interface FollowOptions {
+  offset?: number;
+  signal?: AbortSignal | undefined;
+  /** The command waits for this reader however long it takes, as it would for a pipe. */
+  lossless?: boolean;
+}
+
+interface Reader {
+  id: string;
+  offset: number;
+}
+
+const readersOf = new WeakMap<Guest, Set<Reader>>();
+
+function floorOf(guest: Guest, id: string): number {
+  const offsets = [...(readersOf.get(guest) ?? [])].filter((reader) => reader.id === id).map(({ offset }) => offset);
+  return offsets.length ? Math.min(...offsets) : NO_FLOOR;
+}
+
+export function isFollowed(guest: Guest, id: string): boolean {
+  return floorOf(guest, id) !== NO_FLOOR;
+}
+
+async function readOutput(guest: Guest, id: string, offset: number, signal: AbortSignal | undefined) {
+  const request = { op: Op.output, body: [longs(offset, floorOf(guest, id))] };
+  const output = parseOutput((await ask(guest, id, `read command ${id}`, request, { signal })).body, offset);
+  if (output.status.exit) forgetUsers(guest);
+  return output;
+}
+
+/** Ends after the `exit` event. */
+export async function* followOutput(
+  guest: Guest,
+  id: string,
+  { offset = 0, signal, lossless }: FollowOptions = {},
+): AsyncGenerator<OutputEvent> {
+  const readers = readersOf.get(guest) ?? new Set();
+  readersOf.set(guest, readers);
+  const reader = { id, offset };
+  const leave = (): void => {
+    if (readers.delete(reader)) control(guest, id, "floor", floorOf(guest, id), { passive: true }).catch(() => {});
+  };
+  let stall: NodeJS.Timeout | undefined;
+  try {
+    for (;;) {
+      readers.add(reader);
+      const { status, runs } = await readOutput(guest, id, reader.offset, signal);
+      if (!lossless) stall = setTimeout(leave, STALL_MS);
+      if (status.start > reader.offset) {
+        yield { type: "gap", offset: reader.offset, bytes: status.start - reader.offset };
+        reader.offset = status.start;
+      }
+      for (const run of runs) {
+        yield run;
+        reader.offset += run.data.length;
+      }
+      clearTimeout(stall);
+      if (status.exit && reader.offset >= status.end) return yield { type: "exit", ...status.exit };
+    }
+  } finally {
+    clearTimeout(stall);
+    leave();
+  }
+}
+
+export async function waitForExit(guest: Guest, id: string, signal?: AbortSignal): Promise<Exit> {
+  const { status } = await readOutput(guest, id, Number.MAX_SAFE_INTEGER, signal);
+  if (!status.exit) throw malformed("command");
+  return status.exit;
+}

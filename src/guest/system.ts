@@ -1,0 +1,234 @@
+/** What turns a booted kernel into a sandbox, and the two batches round every save. */
+import { hash, randomBytes } from "node:crypto";
+import { posix } from "node:path";
+import { type Batch, ints, longs, Out, type Step } from "./batch.ts";
+import type { Guest } from "./guest.ts";
+import { AF, AT, AT_FDCWD, MS, O, SOCK } from "./linux.ts";
+import { type FileStat, parseStat, statx } from "./stat.ts";
+
+/**
+ * Descriptors that the agent keeps for good, so that the hot paths open nothing.
+ * Saved states rely on these numbers. 48 to 63 belong to the network.
+ */
+export const FD = {
+  cgroup: 24,
+  freezer: 25,
+  random: 26,
+  identity: 27,
+  hostname: 28,
+  machineId: 29,
+  blockDriver: 30,
+  /** The root disk's; each volume's follows. */
+  firstDisk: 32,
+} as const;
+
+const RUN = "/run/torpor";
+const KEEP_AWAKE = `${RUN}/keep-awake`;
+const O_CLOEXEC = 0o2000000;
+const CLOCK_REALTIME = 0;
+const RNDADDENTROPY = 0x40085203;
+const RNDRESEEDCRNG = 0x5207;
+const EXT4_IOC_RESIZE_FS = 0x40086610;
+const SIOCSIFFLAGS = 0x8914;
+const BLOCKS_PER_GIB = 2 ** 30 / 4096;
+const OPTIONAL = { optional: true };
+const URGENT = { urgent: true };
+
+export interface Identity {
+  id: string;
+  reason: "create" | "fork" | "rollback" | "recover";
+  parentId: string | null;
+}
+
+export interface Mount {
+  path: string;
+  readOnly: boolean;
+}
+
+/** Moves a descriptor of this batch to a number that outlives sessions. */
+export function keep(batch: Batch, opened: Step, fd: number): void {
+  batch.call("dup3", [opened, fd, O_CLOEXEC]);
+}
+
+function mount(batch: Batch, type: string, path: string, flags: number, options = ""): void {
+  batch.call("mkdirat", [AT_FDCWD, path, 0o755], OPTIONAL);
+  batch.call("mount", [type, path, type, flags, options]);
+}
+
+/** Makes a directory and its parents. Failures show when the directory is used. */
+export function makeDirectories(batch: Batch, path: string): Step[] {
+  const parts = path.split("/").filter(Boolean);
+  return parts.map((_, i) => batch.call("mkdirat", [AT_FDCWD, `/${parts.slice(0, i + 1).join("/")}`, 0o755], OPTIONAL));
+}
+
+/** The channel's device is virtio0, and the disks follow. */
+function setDiskDriver(batch: Batch, action: "bind" | "unbind", disk: number): void {
+  batch.write(batch.call("openat", [FD.blockDriver, action, O.WRONLY], { fd: "batch" }), `virtio${disk + 1}`);
+}
+
+/** Readies a kernel that has just booted. It forgets its disks, so that any can be attached to a copy of it. */
+export async function prepareKernel(guest: Guest, disks: number): Promise<void> {
+  await guest.run(
+    "prepare the guest's kernel",
+    (batch) => {
+      mount(batch, "proc", "/proc", 0);
+      mount(batch, "sysfs", "/sys", 0);
+      mount(batch, "cgroup2", "/sys/fs/cgroup", 0);
+      batch.call("mkdirat", [AT_FDCWD, "/sys/fs/cgroup/sandbox", 0o755]);
+      batch.write(batch.open("/sys/fs/cgroup/cgroup.subtree_control", O.WRONLY), "+pids");
+      // Leaves the kernel room for the agent's work during a fork bomb.
+      batch.write(batch.open("/sys/fs/cgroup/sandbox/pids.max", O.WRONLY), `${Math.min(guest.memoryMiB * 4, 30_000)}`);
+      keep(batch, batch.open("/sys/fs/cgroup/sandbox", O.RDONLY), FD.cgroup);
+      keep(batch, batch.open("/sys/fs/cgroup/sandbox/cgroup.freeze", O.WRONLY), FD.freezer);
+      keep(batch, batch.open("/dev/urandom", O.RDWR), FD.random);
+      keep(batch, batch.open("/sys/bus/virtio/drivers/virtio_blk", O.RDONLY), FD.blockDriver);
+      for (let disk = 0; disk < disks; disk++) setDiskDriver(batch, "unbind", disk);
+
+      const loopbackUp = Buffer.alloc(40);
+      loopbackUp.write("lo");
+      loopbackUp.writeUInt16LE(1, 16);
+      batch.call("ioctl", [batch.call("socket", [AF.INET, SOCK.DGRAM, 0], { fd: "batch" }), SIOCSIFFLAGS, loopbackUp]);
+      batch.write(batch.open("/proc/sys/net/ipv4/ip_unprivileged_port_start", O.WRONLY), "0");
+      // Background work would dirty memory that every pause must then save.
+      batch.write(batch.open("/proc/sys/vm/compaction_proactiveness", O.WRONLY), "0");
+      batch.write(batch.open("/proc/sys/vm/stat_interval", O.WRONLY), "60");
+    },
+    URGENT,
+  );
+}
+
+function mountDisk(batch: Batch, disk: number, { path, readOnly }: Mount): void {
+  setDiskDriver(batch, "bind", disk);
+  makeDirectories(batch, path);
+  const flags = MS.NOATIME | (readOnly ? MS.RDONLY : 0);
+  batch.call("mount", [`/dev/vd${String.fromCharCode(97 + disk)}`, path, "ext4", flags, "noinit_itable"]);
+  keep(batch, batch.open(path, O.RDONLY), FD.firstDisk + disk);
+}
+
+/** Mounts the first disk as the root, grown to its size, with all that programs expect round it. */
+export async function mountRoot(guest: Guest, sizeGiB: number, nameserver: string): Promise<void> {
+  await guest.run(
+    "mount the sandbox's disk",
+    (batch) => {
+      setClock(batch);
+      mountDisk(batch, 0, { path: "/newroot", readOnly: false });
+      batch.call("ioctl", [FD.firstDisk, EXT4_IOC_RESIZE_FS, longs(sizeGiB * BLOCKS_PER_GIB)]);
+      batch.call("chdir", ["/newroot"]);
+      batch.call("mount", [".", "/", 0, MS.MOVE, 0]);
+      batch.call("chroot", ["."]);
+
+      const inert = MS.NOSUID | MS.NODEV | MS.NOEXEC;
+      mount(batch, "proc", "/proc", inert);
+      mount(batch, "sysfs", "/sys", inert);
+      mount(batch, "cgroup2", "/sys/fs/cgroup", inert);
+      mount(batch, "devtmpfs", "/dev", MS.NOSUID);
+      mount(batch, "devpts", "/dev/pts", MS.NOSUID | MS.NOEXEC, "gid=5,mode=620,ptmxmode=666");
+      mount(batch, "tmpfs", "/dev/shm", MS.NOSUID | MS.NODEV, "mode=1777");
+      for (const [name, fd] of Object.entries({ fd: "", stdin: "0", stdout: "1", stderr: "2" })) {
+        batch.call("symlinkat", [posix.join("/proc/self/fd", fd), AT_FDCWD, `/dev/${name}`]);
+      }
+      for (const path of ["/etc", "/run", "/tmp", guest.defaults.workdir]) makeDirectories(batch, path);
+      batch.call("fchmodat", [AT_FDCWD, "/tmp", 0o1777], OPTIONAL);
+
+      // What differs between copies of one sandbox stays off the disk.
+      mount(batch, "tmpfs", RUN, inert, "mode=755,size=1m");
+      keep(batch, batch.open(`${RUN}/identity`, O.WRONLY | O.CREAT), FD.identity);
+      batch.call("fchmod", [batch.open(KEEP_AWAKE, O.WRONLY | O.CREAT), 0o666]);
+      for (const [name, fd] of Object.entries({ hostname: FD.hostname, "machine-id": FD.machineId })) {
+        keep(batch, batch.open(`${RUN}/${name}`, O.WRONLY | O.CREAT), fd);
+        batch.open(`/etc/${name}`, O.CREAT | O.NONBLOCK, OPTIONAL);
+        batch.call("mount", [`${RUN}/${name}`, `/etc/${name}`, 0, MS.BIND, 0], OPTIONAL);
+      }
+      batch.call("unlinkat", [AT_FDCWD, "/etc/resolv.conf", 0], OPTIONAL);
+      const create = (path: string, content: string): Step =>
+        batch.write(batch.open(path, O.WRONLY | O.CREAT | O.EXCL, OPTIONAL), content, OPTIONAL);
+      create("/etc/resolv.conf", `nameserver ${nameserver}\n`);
+      create("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n");
+    },
+    URGENT,
+  );
+}
+
+export async function mountVolume(guest: Guest, disk: number, volume: Mount): Promise<void> {
+  await guest.run(`mount a volume at ${volume.path}`, (batch) => mountDisk(batch, disk, volume), URGENT);
+}
+
+function setClock(batch: Batch): void {
+  const now = Date.now();
+  batch.call("clock_settime", [CLOCK_REALTIME, longs(Math.floor(now / 1000), (now % 1000) * 1e6)]);
+}
+
+function setIdentity(batch: Batch, { id, reason, parentId }: Identity): void {
+  batch.call("ioctl", [FD.random, RNDADDENTROPY, Buffer.concat([ints(256, 32), randomBytes(32)])]);
+  batch.call("ioctl", [FD.random, RNDRESEEDCRNG, 0]);
+  batch.call("sethostname", [id, id.length]);
+  batch.write(FD.hostname, `${id}\n`, OPTIONAL);
+  batch.write(FD.machineId, `${hash("sha256", id).slice(0, 32)}\n`, OPTIONAL);
+  // Always the same length, so that it overwrites the last one whole.
+  const identity = JSON.stringify({ id, parentId, reason, generation: randomBytes(8).toString("hex") });
+  batch.write(FD.identity, `${identity.padEnd(127)}\n`, OPTIONAL);
+}
+
+/**
+ * Stops the guest's processes and writes its files out, so that the disk alone is a true checkpoint.
+ * Requests are held from here until `thaw`.
+ */
+export async function freeze(guest: Guest, disks: number): Promise<void> {
+  guest.channel.hold();
+  await guest.run(
+    "freeze the guest",
+    (batch) => {
+      batch.write(FD.freezer, "1", OPTIONAL);
+      for (let disk = 0; disk < disks; disk++) batch.call("syncfs", [FD.firstDisk + disk], OPTIONAL);
+    },
+    { urgent: true, thenQuiet: true },
+  );
+}
+
+/** Sets the clock, and a new identity if there is one, before any of the guest's processes runs again. */
+export async function thaw(guest: Guest, identity?: Identity): Promise<void> {
+  const thawed = guest.run(
+    "thaw the guest",
+    (batch) => {
+      if (identity) setIdentity(batch, identity);
+      setClock(batch);
+      batch.write(FD.freezer, "0", OPTIONAL);
+    },
+    URGENT,
+  );
+  guest.channel.release();
+  await thawed;
+}
+
+export interface Pulse {
+  /** The guest's clock minus the host's, beyond what the round trip explains. */
+  clockErrorMs: number;
+  /** What was last written to the keep-awake file, and when. */
+  keepAwake: { text: string; file: FileStat } | null;
+}
+
+/** One cheap look at a running guest. It is not activity. */
+export async function takePulse(guest: Guest): Promise<Pulse> {
+  const before = Date.now();
+  const { clock, file, text } = await guest.run(
+    "read the guest's clock",
+    (batch) => {
+      const opened = batch.open(KEEP_AWAKE, O.NONBLOCK, OPTIONAL);
+      return {
+        clock: batch.call("clock_gettime", [CLOCK_REALTIME, new Out(16)]),
+        file: statx(batch, opened, "", AT.EMPTY_PATH, OPTIONAL),
+        text: batch.read(opened, 32, 0, OPTIONAL),
+      };
+    },
+    { passive: true },
+  );
+  const guestMs = Number(clock.output.readBigInt64LE(0)) * 1000 + Number(clock.output.readBigInt64LE(8)) / 1e6;
+  return {
+    clockErrorMs: guestMs - Math.min(Math.max(guestMs, before), Date.now()),
+    keepAwake: text.result > 0 ? { text: text.output.toString(), file: parseStat(file) } : null,
+  };
+}
+
+export async function correctClock(guest: Guest): Promise<void> {
+  await guest.run("set the guest's clock", setClock, { passive: true });
+}
