@@ -1,0 +1,76 @@
+import { chmodSync, statSync, utimesSync } from "node:fs";
+import { join } from "node:path";
+import { LRUCache } from "lru-cache";
+import { TorporError } from "../errors.ts";
+import { syncPaths } from "../sync.ts";
+import type { Blob } from "./manifest.ts";
+import type { Pool } from "./pool.ts";
+
+/** Every sealed file gets this modification time (2000-01-01), so any later write to it shows. */
+const SEALED_AT_SECS = 946_684_800;
+/** Up to this size, a file is checked on every use. */
+const SMALL_BYTES = 8 * 2 ** 20;
+
+/** The immutable files of saved states. */
+export class Blobs {
+  readonly directory: string;
+  readonly #quick: Pool;
+  readonly #bulk: Pool;
+  /** Large files that this process wrote or has read in full. */
+  readonly #trusted = new LRUCache<string, Promise<boolean>>({ max: 50_000 });
+
+  constructor(directory: string, pools: { quick: Pool; bulk: Pool }) {
+    this.directory = directory;
+    this.#quick = pools.quick;
+    this.#bulk = pools.bulk;
+  }
+
+  path(blob: Blob | string): string {
+    return join(this.directory, typeof blob === "string" ? blob : blob.id);
+  }
+
+  /** Makes a finished file and its name survive a power cut. */
+  async seal(id: string, knownCrc?: number): Promise<Blob> {
+    const path = this.path(id);
+    // The directory keeps other users out; a jailed QEMU, which is one, reads it through a hard link.
+    chmodSync(path, 0o444);
+    utimesSync(path, SEALED_AT_SECS, SEALED_AT_SECS);
+    const [crc] = await Promise.all([
+      knownCrc ?? this.#poolFor(statSync(path).size).run("checksum", path),
+      syncPaths([path, this.directory]),
+    ]);
+    const { size, blocks } = statSync(path);
+    if (size > SMALL_BYTES) this.#trusted.set(id, Promise.resolve(true));
+    return { id, size, crc, bytes: blocks * 512 };
+  }
+
+  /**
+   * Throws `state_damaged` unless the file is as it was sealed. So that a resume costs what changed, a large file is
+   * read in full only the first time this process uses it, and again if anything has written to it since.
+   */
+  async verify(blob: Blob, memoryBytes?: number): Promise<void> {
+    const path = this.path(blob);
+    const stat = statSync(path, { throwIfNoEntry: false });
+    if (!stat) throw new TorporError("resume_failed", `The saved file ${blob.id} is missing from the daemon's home.`);
+    const touched = stat.mtimeMs !== SEALED_AT_SECS * 1000;
+    const pool = this.#poolFor(blob.size);
+    const read = (): Promise<boolean> =>
+      memoryBytes
+        ? pool.run("verifyMemory", path, memoryBytes, blob.crc, touched)
+        : pool.run("checksum", path).then((crc) => crc === blob.crc);
+    const intact = stat.size === blob.size && ((!touched && this.#trusted.get(blob.id)) || read());
+    if (intact && blob.size > SMALL_BYTES) this.#trusted.set(blob.id, intact);
+    try {
+      const fault = stat.size === blob.size ? "fails its checksum" : `has ${stat.size} of its ${blob.size} bytes`;
+      if (!(await intact)) throw new TorporError("state_damaged", `The saved state is damaged: ${blob.id} ${fault}.`);
+    } catch (error) {
+      this.#trusted.delete(blob.id);
+      throw error;
+    }
+    if (touched) utimesSync(path, SEALED_AT_SECS, SEALED_AT_SECS);
+  }
+
+  #poolFor(size: number): Pool {
+    return size > SMALL_BYTES ? this.#bulk : this.#quick;
+  }
+}

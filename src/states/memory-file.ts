@@ -1,0 +1,88 @@
+/**
+ * A memory file: a sparse image of a guest's memory, then a table with two numbers for each block of it: how many of
+ * its pages are not zero, and its CRC-32. These calls block, so they run in a worker.
+ */
+import { crc32 } from "node:zlib";
+import { differing, File, PAGE, pageCount, pieces, type Runs } from "./pages.ts";
+
+export const BLOCK_PAGES = 256;
+export const BLOCK_BYTES = BLOCK_PAGES * PAGE;
+const ENTRY_BYTES = 8;
+const block = Buffer.allocUnsafeSlow(BLOCK_BYTES);
+const zeros = Buffer.alloc(BLOCK_BYTES);
+
+export function tableBytes(memoryBytes: number): number {
+  return (memoryBytes / BLOCK_BYTES) * ENTRY_BYTES;
+}
+
+export function readTable(path: string, memoryBytes: number): Buffer {
+  using file = new File(path);
+  const table = Buffer.alloc(tableBytes(memoryBytes));
+  file.read(table, memoryBytes);
+  return table;
+}
+
+/** Pages to lay over a memory file: from a process at their own addresses, or from a delta file one after another. */
+export interface Overlay {
+  path: string;
+  runs: Runs;
+  address: number | "packed";
+}
+
+/** One of `parts` workers that write a file together. */
+export interface Share {
+  part: number;
+  parts: number;
+}
+
+/** Writes this worker's blocks of `base` with `overlay` on top, with their table entries. */
+export function writeMemory(base: string, overlay: Overlay, memoryBytes: number, output: string, share: Share): void {
+  using under = new File(base);
+  using over = new File(overlay.path);
+  using file = new File(output, "r+");
+  const table = readTable(base, memoryBytes);
+  const patches = new Map<number, { at: number; bytes: number; from: number }[]>();
+  let packed = 0;
+  for (const [page, count] of pieces(overlay.runs, BLOCK_PAGES)) {
+    const index = Math.floor(page / BLOCK_PAGES);
+    const from = overlay.address === "packed" ? packed : overlay.address + page * PAGE;
+    patches.set(index, [...(patches.get(index) ?? []), { at: (page % BLOCK_PAGES) * PAGE, bytes: count * PAGE, from }]);
+    packed += count * PAGE;
+  }
+
+  for (let index = share.part; index < memoryBytes / BLOCK_BYTES; index += share.parts) {
+    const entry = table.subarray(index * ENTRY_BYTES, (index + 1) * ENTRY_BYTES);
+    const patch = patches.get(index) ?? [];
+    if (entry.readUInt32LE(0) === 0 && patch.length === 0) continue;
+    if (patch[0]?.bytes !== BLOCK_BYTES) {
+      if (entry.readUInt32LE(0) === 0) block.fill(0);
+      // Checked here too, so that a new checksum never vouches for damaged bytes.
+      else if (!readBlock(under, index, entry)) throw new Error("the memory file that it builds on is damaged");
+    }
+    for (const { at, bytes, from } of patch) over.read(block.subarray(at, at + bytes), from);
+    const used = differing(block, zeros);
+    for (const [page, count] of pieces(used, BLOCK_PAGES)) {
+      file.write(block.subarray(page * PAGE, (page + count) * PAGE), index * BLOCK_BYTES + page * PAGE);
+    }
+    entry.writeUInt32LE(pageCount(used), 0);
+    entry.writeUInt32LE(crc32(block), 4);
+    file.write(entry, memoryBytes + index * ENTRY_BYTES);
+  }
+}
+
+function readBlock(file: File, index: number, entry: Buffer): boolean {
+  file.read(block, index * BLOCK_BYTES);
+  return entry.readUInt32LE(0) === 0 ? block.equals(zeros) : crc32(block) === entry.readUInt32LE(4);
+}
+
+/** Reading the empty blocks costs what the VM could hold, so it is asked for only if the file was touched. */
+export function verifyMemory(path: string, memoryBytes: number, crc: number, emptyBlocksToo: boolean): boolean {
+  const table = readTable(path, memoryBytes);
+  if (crc32(table) !== crc) return false;
+  using file = new File(path);
+  for (let index = 0; index < memoryBytes / BLOCK_BYTES; index++) {
+    const entry = table.subarray(index * ENTRY_BYTES, (index + 1) * ENTRY_BYTES);
+    if ((emptyBlocksToo || entry.readUInt32LE(0) > 0) && !readBlock(file, index, entry)) return false;
+  }
+  return true;
+}

@@ -1,0 +1,139 @@
+import { execFileSync } from "node:child_process";
+import { join } from "node:path";
+import { LRUCache } from "lru-cache";
+import type { Logger } from "pino";
+import { afterCommit, type Db, type Store, type Tx } from "../store/store.ts";
+import { blankLayer } from "../vm/qemu-img.ts";
+import { Blobs } from "./blobs.ts";
+import { Collector, type Lease } from "./collector.ts";
+import { blobsOf, type Manifest, parseManifest } from "./manifest.ts";
+import { Pool } from "./pool.ts";
+
+/** Who stands for a state. */
+export interface Holder {
+  holder: string;
+  /** Whose `storedBytes` its files count towards, if nobody else needs them. The holder unless given. */
+  owner?: string;
+  accountId: string | null;
+}
+
+/** Saved states: their files on disk, and in the database, who needs which. */
+export class States {
+  readonly home: string;
+  readonly store: Store;
+  readonly blobs: Blobs;
+  readonly collector: Collector;
+  /** For the little that a pause or resume usually moves, so that it never queues behind `bulk`. */
+  readonly quick: Pool;
+  readonly bulk: Pool;
+  readonly hostPageBytes = Number(execFileSync("getconf", ["PAGESIZE"]));
+  readonly #blanks = new LRUCache<number, Buffer>({
+    max: 32,
+    fetchMethod: async (sizeGiB) => {
+      using lease = this.lease();
+      return await blankLayer(this.home, this.blobs.path(lease.newBlob()), sizeGiB);
+    },
+    ignoreFetchAbort: true,
+  });
+
+  constructor({ home, store, log, worker }: { home: string; store: Store; log: Logger; worker: string }) {
+    this.home = home;
+    this.store = store;
+    this.quick = new Pool(worker, 2);
+    this.bulk = new Pool(worker, 1);
+    this.blobs = new Blobs(join(home, "blobs"), this);
+    this.collector = new Collector(store, this.blobs, log);
+  }
+
+  lease(): Lease {
+    return this.collector.lease();
+  }
+
+  /** An empty qcow2 image. */
+  blank(sizeGiB: number): Promise<Buffer> {
+    return this.#blanks.forceFetch(sizeGiB);
+  }
+
+  /** Replaces the holder's state. The files must be sealed, and kept by a lease. */
+  async put(tx: Tx, { holder, owner = holder, accountId }: Holder, manifest: Manifest): Promise<void> {
+    const blobs = blobsOf(manifest);
+    const json = JSON.stringify(manifest);
+    await tx
+      .insertInto("states")
+      .values({ holder, manifest: json })
+      .onConflict((conflict) => conflict.column("holder").doUpdateSet({ manifest: json }))
+      .execute();
+    await this.#unrefer(tx, holder, new Set(blobs.map(({ id }) => id)));
+    const refs = blobs.map(({ id, bytes, shared }) => ({
+      holder,
+      blobId: id,
+      owner,
+      accountId: shared ? null : accountId,
+      bytes,
+    }));
+    await tx.insertInto("blobRefs").values(refs).execute();
+  }
+
+  async drop(tx: Tx, holder: string): Promise<void> {
+    await tx.deleteFrom("states").where("holder", "=", holder).execute();
+    await this.#unrefer(tx, holder, new Set());
+  }
+
+  /** Changes how every state that names a file is stored, without changing what it means. */
+  rewrite(blobId: string, edit: (manifest: Manifest) => Manifest | undefined): Promise<void> {
+    return this.store.write(async (tx) => {
+      const rows = await tx
+        .selectFrom("blobRefs")
+        .innerJoin("states", "states.holder", "blobRefs.holder")
+        .select(["states.holder", "owner", "accountId", "manifest"])
+        .where("blobId", "=", blobId)
+        .execute();
+      for (const { manifest, ...holder } of rows) {
+        const edited = edit(parseManifest(manifest));
+        if (edited) await this.put(tx, holder, edited);
+      }
+    });
+  }
+
+  /** For each owner, the bytes that would be freed without it. */
+  async exclusiveBytes(owners: string[]): Promise<Map<string, number>> {
+    if (owners.length === 0) return new Map();
+    const rows = await this.store.db
+      .selectFrom("blobRefs as mine")
+      .select(["owner", "blobId", "bytes"])
+      .distinct()
+      .where("owner", "in", owners)
+      .where(({ not, exists, selectFrom }) =>
+        not(
+          exists(
+            selectFrom("blobRefs as other")
+              .select("other.owner")
+              .whereRef("other.blobId", "=", "mine.blobId")
+              .whereRef("other.owner", "!=", "mine.owner"),
+          ),
+        ),
+      )
+      .execute();
+    const totals = new Map<string, number>();
+    for (const { owner, bytes } of rows) totals.set(owner, (totals.get(owner) ?? 0) + bytes);
+    return totals;
+  }
+
+  /** Each file that the account's states add to their images, counted once. */
+  async accountBytes(db: Db, accountId: string): Promise<number> {
+    const blobs = db.selectFrom("blobRefs").select(["blobId", "bytes"]).distinct().where("accountId", "=", accountId);
+    const total = db.selectFrom(blobs.as("blobs")).select(({ fn }) => fn.sum("bytes").as("bytes"));
+    return Number((await total.executeTakeFirstOrThrow()).bytes);
+  }
+
+  async close(): Promise<void> {
+    await this.collector.close();
+    await Promise.all([this.quick.close(), this.bulk.close()]);
+  }
+
+  async #unrefer(tx: Tx, holder: string, stillWanted: ReadonlySet<string>): Promise<void> {
+    const rows = await tx.deleteFrom("blobRefs").where("holder", "=", holder).returning("blobId").execute();
+    const ids = rows.map(({ blobId }) => blobId).filter((id) => !stillWanted.has(id));
+    afterCommit(tx, () => this.collector.suspect(ids));
+  }
+}

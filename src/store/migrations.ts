@@ -1,0 +1,111 @@
+/** The database's format. A released migration never changes; add another. */
+import { type Kysely, sql } from "kysely";
+import type { Tables } from "./tables.ts";
+
+export type Engine = "sqlite" | "postgres";
+
+const NAMED = `"id" text primary key, "name" text, "nameKey" text, "createdAt" bigint not null`;
+
+const MIGRATIONS: ((engine: Engine) => string)[] = [
+  (engine) => {
+    const serial = engine === "sqlite" ? "integer primary key autoincrement" : "bigserial primary key";
+    // One tree per table rather than two, since a pause pays for every page it touches.
+    const clustered = engine === "sqlite" ? "without rowid" : "";
+    return `
+    create table "accounts" (${NAMED}, "limits" text not null);
+    create unique index "accountsByName" on "accounts" ("nameKey");
+    create table "apiKeys" (
+      "id" text primary key, "accountId" text not null, "hash" text not null unique, "hint" text not null,
+      "createdAt" bigint not null);
+
+    create table "sandboxes" (
+      ${NAMED}, "accountId" text not null, "nodeId" text not null, "parentId" text, "image" text not null,
+      "cpuCores" integer not null, "memoryMiB" integer not null, "diskGiB" integer not null,
+      "status" text not null, "transition" text, "pausedBy" text, "terminatedBy" text, "errorMessage" text,
+      "recoveredFrom" text, "autoSuspendSecs" double precision not null, "onIdle" text not null,
+      "timeoutMinutes" double precision, "onTimeout" text not null, "active" integer not null, "promised" text,
+      "vmId" text, "statusSince" bigint not null, "expiresAt" bigint, "wakeAt" bigint, "secret" text not null,
+      "labels" text not null, "env" text not null, "egress" text not null, "volumes" text not null,
+      "ports" text not null, "awakeHolds" text not null, "annotations" text not null);
+    create unique index "sandboxesByLiveName" on "sandboxes" ("accountId", "nameKey") where "terminatedBy" is null;
+    create index "sandboxesByName" on "sandboxes" ("nameKey") where "nameKey" is not null;
+    create index "sandboxesByAge" on "sandboxes" ("createdAt", "id");
+    create index "sandboxesByAccount" on "sandboxes" ("accountId", "createdAt", "id");
+    create index "sandboxesActive" on "sandboxes" ("active", "accountId");
+    create index "sandboxesExpiring" on "sandboxes" ("expiresAt") where "expiresAt" is not null;
+    create index "sandboxesWaking" on "sandboxes" ("wakeAt") where "wakeAt" is not null;
+    create table "labels" (
+      "sandboxId" text not null, "key" text not null, "value" text not null,
+      primary key ("sandboxId", "key")) ${clustered};
+
+    create table "saved" (
+      ${NAMED}, "type" text not null, "kind" text not null, "accountId" text not null, "sandboxId" text not null,
+      "heritage" text not null, "sizeBytes" bigint not null, "expiresAt" bigint);
+    create unique index "savedByName" on "saved" ("accountId", "type", "nameKey") where "nameKey" is not null;
+    create index "savedBySandbox" on "saved" ("sandboxId", "kind");
+    create index "savedExpiring" on "saved" ("expiresAt") where "expiresAt" is not null;
+
+    create table "images" (
+      ${NAMED}, "accountId" text, "nodeId" text not null, "status" text not null, "progress" text,
+      "errorMessage" text, "source" text not null, "heritage" text, "sizeBytes" bigint not null);
+    create unique index "imagesByName" on "images" ("nameKey", "accountId");
+    create table "volumes" (${NAMED}, "accountId" text not null, "sizeGiB" integer not null);
+    create unique index "volumesByName" on "volumes" ("nameKey", "accountId");
+    create table "mounts" (
+      "volumeId" text not null, "sandboxId" text not null, "readOnly" integer not null,
+      primary key ("volumeId", "sandboxId")) ${clustered};
+
+    create table "states" ("holder" text primary key, "manifest" text not null);
+    create table "blobRefs" (
+      "holder" text not null, "blobId" text not null, "owner" text not null, "accountId" text,
+      "bytes" bigint not null, primary key ("holder", "blobId")) ${clustered};
+    create index "blobRefsByBlob" on "blobRefs" ("blobId", "owner");
+    create index "blobRefsByOwner" on "blobRefs" ("owner");
+
+    create table "ledger" (
+      "subjectId" text not null, "accountId" text not null, "sandboxId" text not null, "kind" text not null,
+      "cpuCores" integer not null, "memoryMiB" integer not null, "diskGiB" integer not null,
+      "storedBytes" bigint not null, "cpuRate" bigint not null, "memoryRate" bigint not null,
+      "diskRate" bigint not null, "checkpointRate" bigint not null, "startedAt" bigint not null, "endedAt" bigint);
+    create unique index "ledgerOpen" on "ledger" ("subjectId") where "endedAt" is null;
+    create index "ledgerBySandbox" on "ledger" ("sandboxId");
+
+    create table "events" (
+      "id" ${serial}, "type" text not null, "accountId" text not null, "sandboxId" text not null, "status" text,
+      "cause" text not null, "detail" text not null, "at" bigint not null);
+    create index "eventsBySandbox" on "events" ("sandboxId", "id");
+    create table "idempotency" (
+      "key" text primary key, "fingerprint" text not null, "response" text, "createdAt" bigint not null)`;
+  },
+];
+
+export const DATABASE_VERSION = MIGRATIONS.length;
+
+/** Throws, having written nothing, if a newer Torpor made the database. */
+export async function readVersion(db: Kysely<Tables>): Promise<number> {
+  const tables = await db.introspection.getTables();
+  if (!tables.some(({ name }) => name === "meta")) return 0;
+  const row = await db.selectFrom("meta").select("value").where("key", "=", "version").executeTakeFirstOrThrow();
+  if (Number(row.value) <= DATABASE_VERSION) return Number(row.value);
+  throw new Error(
+    `The database has format ${row.value}, and this Torpor knows up to ${DATABASE_VERSION}. Upgrade Torpor; nothing was changed.`,
+  );
+}
+
+/** Call it inside a transaction. */
+export async function migrate(db: Kysely<Tables>, engine: Engine): Promise<void> {
+  const version = await readVersion(db);
+  if (version === DATABASE_VERSION) return;
+  if (version === 0) {
+    await sql`create table "meta" ("key" text primary key, "value" text not null)`.execute(db);
+    await db.insertInto("meta").values({ key: "version", value: "0" }).execute();
+  }
+  for (const migration of MIGRATIONS.slice(version)) {
+    for (const statement of migration(engine).split(";")) await sql.raw(statement).execute(db);
+  }
+  await db
+    .updateTable("meta")
+    .set({ value: `${DATABASE_VERSION}` })
+    .where("key", "=", "version")
+    .execute();
+}

@@ -1,0 +1,145 @@
+/** The database's rows. Times are milliseconds since 1970, and booleans are 0 or 1. */
+import type { Generated } from "kysely";
+import type { Limits } from "../schema/accounts.ts";
+import type { Event } from "../schema/events.ts";
+import type { EgressPolicy } from "../schema/network.ts";
+import type { Sandbox } from "../schema/sandboxes.ts";
+import type { Checkpoint, Image, Snapshot } from "../schema/saved.ts";
+
+/** A column that holds a `T` as JSON. */
+export type Json<T> = string & { readonly holds: T };
+
+export function toJson<T>(value: T): Json<T> {
+  return JSON.stringify(value) as Json<T>;
+}
+
+export function fromJson<T>(json: Json<T>): T {
+  return JSON.parse(json);
+}
+
+export type Bit = 0 | 1;
+
+interface Named {
+  id: string;
+  name: string | null;
+  /** The name in lower case, which is what must be unique. */
+  nameKey: string | null;
+  createdAt: number;
+}
+
+export interface AccountRow extends Named {
+  name: string;
+  limits: Json<Limits>;
+}
+
+export interface MountedVolume {
+  name: string;
+  path: string;
+  readOnly: boolean;
+  /** Null for a private copy. */
+  volumeId: string | null;
+}
+
+/** What a sandbox hands on to its forks, snapshots and checkpoints. */
+export interface Heritage {
+  image: string;
+  cpuCores: number;
+  memoryMiB: number;
+  diskGiB: number;
+  env: Record<string, string>;
+  egress: EgressPolicy;
+  volumes: MountedVolume[];
+}
+
+export interface SandboxRow
+  extends Named,
+    Pick<Sandbox, "accountId" | "nodeId" | "parentId" | "image" | "cpuCores" | "memoryMiB" | "diskGiB">,
+    Pick<Sandbox, "status" | "transition" | "pausedBy" | "terminatedBy" | "errorMessage" | "recoveredFrom">,
+    Pick<Sandbox, "autoSuspendSecs" | "onIdle" | "timeoutMinutes" | "onTimeout"> {
+  /** Counts against limits: it has a VM, or has been admitted to start one. */
+  active: Bit;
+  /** A pause or resume that was accepted and must still happen if the daemon restarts first. */
+  promised: "pause" | "resume" | null;
+  vmId: string | null;
+  statusSince: number;
+  expiresAt: number | null;
+  wakeAt: number | null;
+  /** The secret that the tokens for its ports and adapters derive from. */
+  secret: string;
+  labels: Json<Record<string, string>>;
+  env: Json<Heritage["env"]>;
+  egress: Json<Heritage["egress"]>;
+  volumes: Json<MountedVolume[]>;
+  ports: Json<{ port: number; public: boolean }[]>;
+  awakeHolds: Json<{ id: string; until: number }[]>;
+  /** For adapters, each under its own key. */
+  annotations: Json<Record<string, unknown>>;
+}
+
+export interface SavedRow extends Named {
+  type: "checkpoint" | "snapshot";
+  kind: Checkpoint["kind"] | Snapshot["kind"];
+  accountId: string;
+  sandboxId: string;
+  heritage: Json<Heritage>;
+  sizeBytes: number;
+  expiresAt: number | null;
+}
+
+export interface ImageRow extends Named, Pick<Image, "accountId" | "status" | "progress" | "errorMessage" | "source"> {
+  name: string;
+  nodeId: string;
+  /** Set for an image that was made from a snapshot. */
+  heritage: Json<Heritage> | null;
+  sizeBytes: number;
+}
+
+export interface VolumeRow extends Named {
+  name: string;
+  accountId: string;
+  sizeGiB: number;
+}
+
+/** A stretch of time at constant use and rates. Rates are in billionths of a dollar. */
+export interface LedgerRow {
+  /** A sandbox, checkpoint or snapshot. */
+  subjectId: string;
+  accountId: string;
+  sandboxId: string;
+  kind: "running" | "paused" | "stored";
+  cpuCores: number;
+  memoryMiB: number;
+  diskGiB: number;
+  storedBytes: number;
+  cpuRate: number;
+  memoryRate: number;
+  diskRate: number;
+  checkpointRate: number;
+  startedAt: number;
+  endedAt: number | null;
+}
+
+export interface EventRow extends Pick<Event, "type" | "accountId" | "sandboxId" | "status" | "cause"> {
+  id: Generated<number>;
+  detail: Json<Event["detail"]>;
+  at: number;
+}
+
+export interface Tables {
+  meta: { key: string; value: string };
+  accounts: AccountRow;
+  apiKeys: { id: string; accountId: string; hash: string; hint: string; createdAt: number };
+  sandboxes: SandboxRow;
+  labels: { sandboxId: string; key: string; value: string };
+  saved: SavedRow;
+  images: ImageRow;
+  volumes: VolumeRow;
+  mounts: { volumeId: string; sandboxId: string; readOnly: Bit };
+  /** The saved state that each sandbox, snapshot, checkpoint, image, volume or template stands for. */
+  states: { holder: string; manifest: string };
+  /** Which files each state needs. `owner` is whose `storedBytes` they may count towards. */
+  blobRefs: { holder: string; blobId: string; owner: string; accountId: string | null; bytes: number };
+  ledger: LedgerRow;
+  events: EventRow;
+  idempotency: { key: string; fingerprint: string; response: string | null; createdAt: number };
+}
