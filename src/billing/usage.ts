@@ -1,0 +1,136 @@
+/** Adds up the ledger. Sums are whole numbers throughout, and are divided once, for the report. */
+import { sql } from "kysely";
+import { TorporError } from "../errors.ts";
+import type { Usage, UsageQuery, UsageTotals } from "../schema/usage.ts";
+import type { Db } from "../store/store.ts";
+
+const HOUR_MS = 3_600_000n;
+const GIB = 2n ** 30n;
+const MIB = 2n ** 20n;
+const HOURS_PER_MONTH = 730n;
+/** Costs are summed in units of a dollar over this, which every rate and size divides. */
+const DOLLAR = 1_000_000_000n * HOUR_MS * GIB * HOURS_PER_MONTH;
+const MAX_PERIODS = 1000;
+const DIVISORS: Record<keyof UsageTotals, bigint> = {
+  runningSecs: 1000n,
+  pausedSecs: 1000n,
+  cpuCoreSecs: 1000n,
+  memoryGiBSecs: 1000n * 1024n,
+  diskGiBSecs: 1000n,
+  checkpointGiBSecs: 1000n * GIB,
+  cost: DOLLAR,
+  saved: DOLLAR,
+};
+export const TOTALS = Object.keys(DIVISORS) as (keyof UsageTotals)[];
+const RATES = ["cpuRate", "memoryRate", "diskRate", "checkpointRate"] as const;
+const SIZES = ["kind", "cpuCores", "memoryMiB", "diskGiB", "storedBytes"] as const;
+
+type Sums = Partial<Record<keyof UsageTotals, bigint>>;
+type Stretches = Awaited<ReturnType<typeof readStretches>>;
+
+export interface UsageFilter extends Pick<UsageQuery, "groupBy"> {
+  accountId: string | undefined;
+  sandboxId: string | undefined;
+  from: number | undefined;
+  to: number;
+}
+
+function ledgerOf(db: Db, { accountId, sandboxId }: UsageFilter) {
+  const all = db.selectFrom("ledger");
+  const ofAccount = accountId ? all.where("accountId", "=", accountId) : all;
+  return sandboxId ? ofAccount.where("sandboxId", "=", sandboxId) : ofAccount;
+}
+
+/** The milliseconds within the period, for each distinct use and rate. */
+function readStretches(db: Db, filter: UsageFilter, from: number, to: number) {
+  const start = sql`case when "startedAt" > ${from} then "startedAt" else ${from} end`;
+  const end = sql`case when "endedAt" < ${to} then "endedAt" else ${to} end`;
+  const columns = ["accountId", "sandboxId", ...SIZES, ...RATES] as const;
+  return ledgerOf(db, filter)
+    .select([...columns, sql<number | string>`sum(${end} - ${start})`.as("ms")])
+    .where(sql<boolean>`${start} < ${end}`)
+    .groupBy(columns)
+    .execute();
+}
+
+function sumsOf(stretch: Stretches[number]): Sums {
+  const ms = BigInt(stretch.ms);
+  const [cores, memoryMiB, diskGiB] = [BigInt(stretch.cpuCores), BigInt(stretch.memoryMiB), BigInt(stretch.diskGiB)];
+  const hourly = (byteMs: bigint, rate: number): bigint => byteMs * BigInt(rate) * HOURS_PER_MONTH;
+  const compute = hourly(cores * GIB * ms, stretch.cpuRate) + hourly(memoryMiB * MIB * ms, stretch.memoryRate);
+  const disk = { diskGiBSecs: diskGiB * ms, cost: hourly(diskGiB * GIB * ms, stretch.diskRate) };
+  if (stretch.kind === "paused") return { ...disk, pausedSecs: ms, saved: compute };
+  if (stretch.kind === "running") {
+    return {
+      ...disk,
+      runningSecs: ms,
+      cpuCoreSecs: cores * ms,
+      memoryGiBSecs: memoryMiB * ms,
+      cost: disk.cost + compute,
+    };
+  }
+  const byteMs = BigInt(stretch.storedBytes) * ms;
+  return { checkpointGiBSecs: byteMs, cost: byteMs * BigInt(stretch.checkpointRate) };
+}
+
+function totalsOf(stretches: Stretches): UsageTotals {
+  const sums = stretches.map(sumsOf);
+  const total = (key: keyof UsageTotals): number => {
+    const scaled = sums.reduce((sum, each) => sum + (each[key] ?? 0n), 0n) * 10n ** 18n;
+    return Number(`${scaled / DIVISORS[key]}e-18`);
+  };
+  return Object.fromEntries(TOTALS.map((key) => [key, total(key)])) as UsageTotals;
+}
+
+/** Each UTC period's label and bounds, cut to the range. */
+function periodsOf(
+  unit: "hour" | "day" | "month",
+  from: number,
+  to: number,
+): { key: string; from: number; to: number }[] {
+  const periods = [];
+  for (let at = from; at < to; ) {
+    if (periods.length === MAX_PERIODS) {
+      throw new TorporError("invalid_request", `That is more than ${MAX_PERIODS} ${unit}s. Give a later \`from\`.`);
+    }
+    const date = new Date(at);
+    const length = unit === "hour" ? 3_600_000 : 86_400_000;
+    const next =
+      unit === "month" ? Date.UTC(date.getUTCFullYear(), date.getUTCMonth() + 1) : at - (at % length) + length;
+    const label = date.toISOString().slice(0, { hour: 13, day: 10, month: 7 }[unit]);
+    periods.push({ key: unit === "hour" ? `${label}:00Z` : label, from: at, to: Math.min(next, to) });
+    at = next;
+  }
+  return periods;
+}
+
+async function groupsOf(db: Db, filter: UsageFilter, all: Stretches): Promise<Usage["groups"]> {
+  const { groupBy } = filter;
+  const groups: Usage["groups"] = [];
+  if (groupBy === "sandbox" || groupBy === "account") {
+    const byKey = new Map<string, Stretches>();
+    for (const stretch of all) {
+      const key = stretch[`${groupBy}Id`];
+      byKey.set(key, [...(byKey.get(key) ?? []), stretch]);
+    }
+    const named = db.selectFrom(groupBy === "sandbox" ? "sandboxes" : "accounts").select(["id", "name"]);
+    const names = new Map((await named.where("nameKey", "is not", null).execute()).map(({ id, name }) => [id, name]));
+    for (const [key, stretches] of byKey) groups.push({ key, name: names.get(key) ?? null, ...totalsOf(stretches) });
+    return groups.sort((a, b) => b.cost - a.cost);
+  }
+  if (!groupBy || all.length === 0) return groups;
+  const first = await ledgerOf(db, filter)
+    .select(({ fn }) => fn.min("startedAt").as("at"))
+    .executeTakeFirstOrThrow();
+  for (const { key, from, to } of periodsOf(groupBy, Math.max(filter.from ?? 0, first.at), filter.to)) {
+    groups.push({ key, name: null, ...totalsOf(await readStretches(db, filter, from, to)) });
+  }
+  return groups;
+}
+
+/** `filter.to` must not be in the future, since open stretches run up to it. */
+export async function readUsage(db: Db, filter: UsageFilter): Promise<Usage> {
+  const all = await readStretches(db, filter, filter.from ?? 0, filter.to);
+  const from = filter.from === undefined ? null : new Date(filter.from).toISOString();
+  return { from, to: new Date(filter.to).toISOString(), ...totalsOf(all), groups: await groupsOf(db, filter, all) };
+}

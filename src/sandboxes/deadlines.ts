@@ -1,0 +1,49 @@
+/** What is due at a set time: timeouts, scheduled wakes, and the expiry of checkpoints and snapshots. */
+import type { Core } from "./core.ts";
+import { terminateNow } from "./end.ts";
+import { pauseNow } from "./pause.ts";
+import { note, readRow } from "./records.ts";
+import { resumeNow } from "./resume.ts";
+import { removeSaved } from "./saved.ts";
+
+const RETRY_MS = 5000;
+const AT_ONCE = 50;
+
+const retryAt = new WeakMap<Core, Map<string, number>>();
+
+async function actOnDeadlines(core: Core, id: string): Promise<void> {
+  const row = await readRow(core.store.db, id);
+  const isDue = (at: number | null): boolean => at !== null && at <= core.clock.now();
+  if (isDue(row.expiresAt)) {
+    // It fires once, so that a sandbox that is resumed afterwards stays up.
+    const spent = { expiresAt: null };
+    if (row.onTimeout === "terminate") await terminateNow(core, id, "timeout");
+    else if (row.status === "ERROR") await note(core, id, spent);
+    else await pauseNow(core, id, { by: "timeout", patch: spent });
+  } else if (isDue(row.wakeAt)) {
+    if (row.status === "PAUSED") await resumeNow(core, row, { cause: "schedule" });
+    core.activities.of(id).touch(core.clock.now());
+    await note(core, id, { wakeAt: null });
+  }
+}
+
+/** Resolves once all that is due has been tried. What fails is tried again a little later. */
+export async function meetDeadlines(core: Core): Promise<void> {
+  const { db } = core.store;
+  const now = core.clock.now();
+  const waiting = retryAt.get(core) ?? new Map<string, number>();
+  retryAt.set(core, waiting);
+  for (const [id, at] of waiting) if (at <= now) waiting.delete(id);
+
+  const dueBy = (column: "expiresAt" | "wakeAt") =>
+    db.selectFrom("sandboxes").select("id").where(column, "<=", now).where("nodeId", "=", core.node.id);
+  const due = await dueBy("expiresAt").union(dueBy("wakeAt")).execute();
+  const expired = await db.selectFrom("saved").selectAll().where("expiresAt", "<=", now).limit(AT_ONCE).execute();
+  const ready = due.filter(({ id }) => !waiting.has(id) && !core.queues.busy(id)).slice(0, AT_ONCE);
+  await Promise.all([
+    ...ready.map(({ id }) =>
+      core.queues.run(id, () => actOnDeadlines(core, id)).catch(() => waiting.set(id, now + RETRY_MS)),
+    ),
+    ...expired.map((saved) => core.store.write((tx) => removeSaved(core, tx, saved, "expired"))),
+  ]);
+}

@@ -1,0 +1,3 @@
+import type { Core } from "./core.ts";
+
+export function watchEgress(_core: Core): void {}

@@ -1,0 +1,92 @@
+/** The two ways in which a VM ends without being saved: on purpose, and by itself. */
+import { saveDisks } from "../states/save.ts";
+import type { Tx } from "../store/store.ts";
+import { fromJson, type SandboxRow, toJson } from "../store/tables.ts";
+import type { VmDirectory } from "../vm/directory.ts";
+import { capture, carryOn } from "./capture.ts";
+import type { Core } from "./core.ts";
+import { crashHolder, isWriter, publishVolumes, readLoadedState } from "./own-state.ts";
+import { change, readRow, refusal, SETTLED } from "./records.ts";
+import { AUTOMATIC, addSaved, removeAutomatic } from "./saved.ts";
+import { endSession } from "./sessions.ts";
+
+type Ender = NonNullable<SandboxRow["terminatedBy"]>;
+
+/** Lets go of all that the sandbox holds in the database. */
+export async function release(core: Core, tx: Tx, row: SandboxRow): Promise<void> {
+  await core.states.drop(tx, row.id);
+  await core.states.drop(tx, crashHolder(row.id));
+  await removeAutomatic(core, tx, row.id, AUTOMATIC);
+  for (const { volumeId } of fromJson(row.volumes)) {
+    if (volumeId)
+      await tx.deleteFrom("mounts").where("volumeId", "=", volumeId).where("sandboxId", "=", row.id).execute();
+  }
+}
+
+export async function markEnded(core: Core, tx: Tx, row: SandboxRow, by: Ender): Promise<SandboxRow> {
+  await release(core, tx, row);
+  const forgotten = {
+    env: toJson({}),
+    secret: "",
+    ports: toJson([]),
+    awakeHolds: toJson([]),
+    expiresAt: null,
+    wakeAt: null,
+  };
+  const ended = { ...SETTLED, ...forgotten, status: "TERMINATED", terminatedBy: by, vmId: null } as const;
+  return change(core, tx, row.id, ended, { type: "sandbox.terminated", cause: by });
+}
+
+/** Ends a sandbox and frees its bytes. Its volumes keep all that it wrote. Repeating it is harmless. */
+export function terminate(core: Core, id: string, by: Ender): Promise<SandboxRow> {
+  return core.queues.run(id, () => terminateNow(core, id, by));
+}
+
+export async function terminateNow(core: Core, id: string, by: Ender): Promise<SandboxRow> {
+  const before = await readRow(core.store.db, id);
+  if (before.status === "TERMINATED") return before;
+  const live = core.live.get(id);
+  const running = live?.vm && { vm: live.vm, guest: live.guest };
+  const lease = core.states.lease();
+  let row: SandboxRow;
+  try {
+    const from = running && fromJson(before.volumes).some(isWriter) ? await readLoadedState(lease, id) : undefined;
+    const last = running && from && (await capture(core, lease, running, from, { memory: "none", disks: "take" }));
+    row = await core.store.write(async (tx) => {
+      if (last) await publishVolumes(core, tx, before, last.disks);
+      return markEnded(core, tx, before, by);
+    });
+  } catch (error) {
+    if (running) await carryOn(running);
+    throw error;
+  } finally {
+    lease[Symbol.dispose]();
+  }
+  endSession(core, id, refusal(row));
+  await Promise.all([running?.vm.destroy(), core.states.collector.collect()]);
+  return row;
+}
+
+/**
+ * Records that a running sandbox's VM is gone. Both its last saved state and its newer disks are kept, and a resume
+ * chooses between them. If this fails, the VM's files stay, to be tried again.
+ */
+export async function recordDeath(core: Core, row: SandboxRow, directory: VmDirectory, reason: string): Promise<void> {
+  using lease = core.states.lease();
+  const saved = await readLoadedState(lease, row.id);
+  const files = { ...saved, memory: null, disks: await saveDisks(core.states, lease, directory, saved.disks, "take") };
+  const errorMessage =
+    `The VM stopped unexpectedly: ${reason}. Its disk is kept. Resume to start afresh on that disk, ` +
+    'or resume from "saved" to go back to its last saved memory and files.';
+  const failed = await core.store.write(async (tx) => {
+    await core.states.put(tx, { holder: crashHolder(row.id), owner: row.id, accountId: row.accountId }, files);
+    await publishVolumes(core, tx, row, files.disks);
+    await removeAutomatic(core, tx, row.id, ["crash"]);
+    await addSaved(core, tx, row, { type: "checkpoint", kind: "crash" }, files);
+    const happening = { type: "sandbox.failed", cause: "vm_died", detail: { message: reason } } as const;
+    return change(core, tx, row.id, { ...SETTLED, status: "ERROR", vmId: null, errorMessage }, happening);
+  });
+  core.log.warn({ sandbox: row.id, reason }, "VM died");
+  endSession(core, row.id, refusal(failed));
+  await directory.remove();
+}

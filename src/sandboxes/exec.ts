@@ -1,0 +1,54 @@
+/** Starting a command for a caller, at most once however often the caller retries. */
+import { hash } from "node:crypto";
+import { LRUCache } from "lru-cache";
+import { hasCode, TorporError } from "../errors.ts";
+import type { Described } from "../guest/command-wire.ts";
+import { type CommandSpec, closeInput, getCommand, startCommand, writeInput } from "../guest/commands.ts";
+import type { Guest } from "../guest/guest.ts";
+import { newId } from "../ids.ts";
+
+/** The guest remembers a command for as long as it keeps it; this stops one that it has dropped from running again. */
+const started = new LRUCache<string, true>({ max: 100_000, ttl: 3_600_000 });
+
+export interface Launch extends CommandSpec {
+  stdin?: string | undefined;
+}
+
+export interface Once {
+  sandboxId: string;
+  key: string;
+}
+
+async function findAgain(guest: Guest, id: string, fingerprint: string): Promise<Described> {
+  const command = await getCommand(guest, id).catch((error: unknown) => {
+    if (!hasCode(error, "not_found")) throw error;
+    throw new TorporError(
+      "conflict",
+      "The command with this idempotency key has run, and its result is no longer kept.",
+    );
+  });
+  if (command.extra === fingerprint) return command;
+  throw new TorporError("conflict", "This idempotency key was used for a different command.");
+}
+
+export async function launch(guest: Guest, { stdin, ...spec }: Launch, once?: Once): Promise<Described> {
+  const id = once && newId("cmd", hash("sha256", `${once.sandboxId}:${once.key}`, "buffer"));
+  const fingerprint = once && hash("sha256", JSON.stringify([spec, stdin]), "base64url");
+  if (id && fingerprint && started.has(id)) return findAgain(guest, id, fingerprint);
+  try {
+    const openStdin = spec.openStdin || stdin !== undefined;
+    const command = await startCommand(guest, { ...spec, ...(once && { id, extra: fingerprint }), openStdin });
+    if (id) started.set(id, true);
+    // A command may exit, or its sandbox be paused, without having read its input.
+    if (stdin !== undefined) feed(guest, command, stdin, !spec.openStdin).catch(() => {});
+    return command;
+  } catch (error) {
+    if (id && fingerprint && hasCode(error, "already_exists")) return findAgain(guest, id, fingerprint);
+    throw error;
+  }
+}
+
+async function feed(guest: Guest, { id, pty }: Described, stdin: string, close: boolean): Promise<void> {
+  await writeInput(guest, id, Buffer.from(stdin));
+  if (close && !pty) await closeInput(guest, id);
+}

@@ -1,0 +1,61 @@
+/** The records of images. Making them is in import.ts. */
+import { type Actor, nameKey, notFound, referredTo } from "../accounts/actor.ts";
+import { TorporError } from "../errors.ts";
+import type { Page } from "../schema/basics.ts";
+import type { Image } from "../schema/saved.ts";
+import { type Paging, readPage } from "../store/paging.ts";
+import type { Db, Tx } from "../store/store.ts";
+import type { ImageRow } from "../store/tables.ts";
+import type { Core } from "./core.ts";
+import { toTimestamp } from "./find.ts";
+import { dropTemplates } from "./templates.ts";
+
+/** The one image that every account sees. It has no account. */
+export const BASE = "base";
+
+export async function findImage(db: Db, actor: Actor, reference: string): Promise<ImageRow> {
+  const images = db.selectFrom("images").selectAll();
+  const own = nameKey(reference) === BASE ? undefined : await referredTo(actor, reference, images).executeTakeFirst();
+  const image = own ?? (await images.where("accountId", "is", null).executeTakeFirst());
+  if (!image || !(own || [BASE, image.id].includes(nameKey(reference)))) throw notFound("image", reference);
+  return image;
+}
+
+export function listImages(core: Core, actor: Actor, paging: Paging): Promise<Page<ImageRow>> {
+  const images = core.store.db.selectFrom("images").selectAll();
+  const own = images.where((row) => row.or([row("accountId", "is", null), row("accountId", "=", actor.accountId)]));
+  return readPage(actor.admin ? images : own, paging);
+}
+
+/** Sandboxes that came from it keep the files they need. */
+export async function removeImage(core: Core, tx: Tx, id: string): Promise<void> {
+  await tx.deleteFrom("images").where("id", "=", id).execute();
+  await core.states.drop(tx, id);
+  await dropTemplates(core, tx, id);
+}
+
+export async function deleteImage(core: Core, actor: Actor, reference: string): Promise<void> {
+  await core.store.write(async (tx) => {
+    const image = await findImage(tx, actor, reference);
+    if (image.accountId === null) throw new TorporError("forbidden", "The base image cannot be deleted.");
+    await removeImage(core, tx, image.id);
+  });
+  await core.states.collector.collect();
+}
+
+export function presentImage(image: ImageRow): Image {
+  const { id, name, accountId, status, progress, errorMessage, source, sizeBytes } = image;
+  const createdAt = toTimestamp(image.createdAt);
+  return {
+    id,
+    name,
+    accountId,
+    status,
+    progress,
+    errorMessage,
+    source,
+    warm: image.heritage !== null,
+    sizeBytes,
+    createdAt,
+  };
+}

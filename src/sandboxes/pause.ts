@@ -1,0 +1,107 @@
+import { unlessAborted } from "../deadline.ts";
+import { messageOf, TorporError } from "../errors.ts";
+import type { Manifest } from "../states/manifest.ts";
+import type { Tx } from "../store/store.ts";
+import type { SandboxRow } from "../store/tables.ts";
+import { type CaptureOptions, capture, carryOn } from "./capture.ts";
+import type { Core } from "./core.ts";
+import { markEnded } from "./end.ts";
+import { publishVolumes, putOwnState, readLoadedState } from "./own-state.ts";
+import { change, note, readRow, refusal, requireStatus, SETTLED, wakesOnUse } from "./records.ts";
+import { addSaved, removeAutomatic } from "./saved.ts";
+import { dismiss, endSession, prepareSpare, runningOf } from "./sessions.ts";
+
+export interface PauseOptions {
+  by: NonNullable<SandboxRow["pausedBy"]>;
+  /** False keeps only the files, so that the resume starts afresh on them. */
+  memory?: boolean;
+  /** Ends the sandbox, and leaves its state as a snapshot. */
+  retire?: boolean;
+  /** Gives up at once, leaving the sandbox running. */
+  signal?: AbortSignal;
+  /** Other changes to make in the same step. */
+  patch?: Partial<SandboxRow>;
+}
+
+/**
+ * Saves a sandbox and ends its VM. On success it is on disk and synced. On failure it still runs, with the reason in
+ * `errorMessage`. Pausing a paused sandbox is harmless, and stops one that was only suspended from waking on use.
+ */
+export function pause(core: Core, id: string, options: PauseOptions): Promise<SandboxRow> {
+  return core.queues.run(id, () => pauseNow(core, id, options));
+}
+
+/** As `pause`, for a caller that already has the sandbox's turn. */
+export async function pauseNow(core: Core, id: string, options: PauseOptions): Promise<SandboxRow> {
+  const began = performance.now();
+  const before = await readRow(core.store.db, id);
+  if (before.status !== "RUNNING") return pauseAgain(core, before, options);
+  const running = runningOf(core, id);
+  await note(core, id, { transition: "pausing" });
+
+  const lease = core.states.lease();
+  const how: CaptureOptions = {
+    memory: options.memory === false ? "none" : "changes",
+    disks: "take",
+    signal: options.signal,
+  };
+  const saving = readLoadedState(lease, id).then((from) => capture(core, lease, running, from, how));
+  try {
+    const state = await unlessAborted(options.signal, saving);
+    const row = await core.store.write((tx) => commit(core, tx, before, state, options, began));
+    const live = core.live.get(id);
+    if (live && wakesOnUse(row) && state.memory?.clean) {
+      live.vm = undefined;
+      live.guest.channel.detach();
+    } else {
+      endSession(core, id, refusal(row));
+    }
+    dismiss(core, running.vm);
+    if (!options.retire) prepareSpare(core, state);
+    return row;
+  } catch (cause) {
+    await carryOn(running);
+    if (options.signal?.aborted) return await note(core, id, { transition: null });
+    const message = `The pause failed: ${messageOf(cause)}`;
+    core.log.warn({ err: cause, sandbox: id }, "pause failed");
+    // What was written goes first, since a full disk is the likeliest cause.
+    lease[Symbol.dispose]();
+    await core.states.collector.collect();
+    const happening = { type: "sandbox.pause_failed", cause: options.by, detail: { message } } as const;
+    await note(core, id, { ...SETTLED, errorMessage: message }, happening);
+    throw new TorporError("pause_failed", message, { cause });
+  } finally {
+    saving.catch(() => {}).then(lease[Symbol.dispose]);
+  }
+}
+
+async function commit(
+  core: Core,
+  tx: Tx,
+  row: SandboxRow,
+  state: Manifest,
+  { by, retire, patch }: PauseOptions,
+  began: number,
+): Promise<SandboxRow> {
+  await publishVolumes(core, tx, row, state.disks);
+  if (retire) {
+    await addSaved(core, tx, row, { type: "snapshot", kind: "retired" }, state);
+    return markEnded(core, tx, row, "retired");
+  }
+  await putOwnState(core, tx, row, state);
+  await removeAutomatic(core, tx, row.id, ["pause", "suspend"]);
+  await addSaved(core, tx, row, { type: "checkpoint", kind: "pause" }, state);
+  if (by === "idle") await addSaved(core, tx, row, { type: "snapshot", kind: "suspend" }, state);
+  const paused = { ...SETTLED, ...patch, status: "PAUSED", pausedBy: by, vmId: null, errorMessage: null } as const;
+  const detail = { durationMs: Math.round((performance.now() - began) * 10) / 10 };
+  return change(core, tx, row.id, paused, { type: "sandbox.paused", cause: by, detail });
+}
+
+async function pauseAgain(core: Core, before: SandboxRow, { by, patch }: PauseOptions): Promise<SandboxRow> {
+  const holdsNow = wakesOnUse(before) && (by === "user" || by === "timeout");
+  const changes = { ...SETTLED, ...patch, ...(holdsNow && { pausedBy: by }) };
+  const happening = holdsNow ? ({ type: "sandbox.paused", cause: by } as const) : undefined;
+  const row = requireStatus(await core.store.write((tx) => change(core, tx, before.id, changes, happening)), "PAUSED");
+  if (holdsNow) endSession(core, row.id, refusal(row));
+  return row;
+}

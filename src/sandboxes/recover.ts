@@ -1,0 +1,72 @@
+/** At start-up, makes the database, the VMs and the disk agree again, however the last daemon ended. */
+import { readdirSync } from "node:fs";
+import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+import { settlesWithin } from "../deadline.ts";
+import type { SandboxRow } from "../store/tables.ts";
+import { VmDirectory } from "../vm/directory.ts";
+import { findMarked, type Marked, Process } from "../vm/processes.ts";
+import { Vm } from "../vm/vm.ts";
+import type { Core } from "./core.ts";
+import { erase } from "./create.ts";
+import { recordDeath } from "./end.ts";
+import { readLoadedState } from "./own-state.ts";
+import { pause } from "./pause.ts";
+import { inBackground } from "./promises.ts";
+import { note, SETTLED } from "./records.ts";
+import { resume } from "./resume.ts";
+import { install, reconnect } from "./sessions.ts";
+
+const START_UP_WAIT_MS = 5000;
+
+async function endAll(marked: readonly Marked[]): Promise<void> {
+  const processes = marked.map(({ pid }) => new Process(pid));
+  for (const process of processes) process.kill();
+  while (processes.some((process) => process.alive)) await sleep(5);
+}
+
+async function adopt(core: Core, row: SandboxRow, directory: VmDirectory, marked: readonly Marked[]): Promise<void> {
+  using lease = core.states.lease();
+  const state = await readLoadedState(lease, row.id);
+  const qemu = marked.find(({ isQemu }) => isQemu);
+  let reason = "its process ended while the daemon was not running, as it does when the host restarts";
+  try {
+    if (qemu)
+      return install(core, row, await reconnect(await Vm.adopt(directory, new Process(qemu.pid)), state), state);
+  } catch (err) {
+    core.log.warn({ err, sandbox: row.id }, "could not adopt a VM");
+    reason = "it shut down or stopped responding while the daemon was not running";
+  }
+  await endAll(marked);
+  await recordDeath(core, row, directory, reason);
+}
+
+async function recoverOne(core: Core, before: SandboxRow, marked: readonly Marked[]): Promise<void> {
+  if (before.status === "PENDING") return core.store.write((tx) => erase(core, tx, before));
+  const row = await note(core, before.id, { ...SETTLED, active: before.vmId ? 1 : 0 });
+  if (row.vmId) await adopt(core, row, new VmDirectory(join(core.node.vmRoot, row.vmId)), marked);
+}
+
+export async function recover(core: Core): Promise<void> {
+  const unsettled = await core.store.db
+    .selectFrom("sandboxes")
+    .selectAll()
+    .where("nodeId", "=", core.node.id)
+    .where((row) => row.or([row("active", "=", 1), row("transition", "is not", null)]))
+    .execute();
+  const directories = readdirSync(core.node.vmRoot).map((id) => new VmDirectory(join(core.node.vmRoot, id)));
+  const found = findMarked(new Set(directories.map(({ marker }) => marker)));
+  const processesOf = new Map(directories.map(({ id, marker }) => [id, found.get(marker) ?? []]));
+
+  const wanted = new Set(unsettled.map(({ vmId }) => vmId));
+  const strays = directories.filter(({ id }) => !wanted.has(id));
+  const work = strays.map((stray) => endAll(processesOf.get(stray.id) ?? []).then(() => stray.remove()));
+  for (const row of unsettled) {
+    work.push(core.queues.run(row.id, () => recoverOne(core, row, processesOf.get(row.vmId ?? "") ?? [])));
+    if (row.promised === "pause") inBackground(core, row.id, pause(core, row.id, { by: "user" }));
+    if (row.promised === "resume") inBackground(core, row.id, resume(core, row.id, { cause: "user" }));
+  }
+  // One VM that is slow to answer delays only the calls to its own sandbox.
+  const logged = work.map((step) => step.catch((err: unknown) => core.log.error({ err }, "recovery failed")));
+  await settlesWithin(START_UP_WAIT_MS, Promise.all(logged));
+}

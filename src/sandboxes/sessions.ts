@@ -1,0 +1,64 @@
+/** Keeps `core.live` in step with VMs as they come and go. */
+import { TorporError } from "../errors.ts";
+import { Guest, type GuestDefaults } from "../guest/guest.ts";
+import { thaw } from "../guest/system.ts";
+import { specOf } from "../states/load.ts";
+import type { Loadable, Manifest } from "../states/manifest.ts";
+import { fromJson, type SandboxRow } from "../store/tables.ts";
+import type { Vm } from "../vm/vm.ts";
+import type { Running } from "./capture.ts";
+import type { Core, Live } from "./core.ts";
+
+export function defaultsOf(image: GuestDefaults, row: SandboxRow): GuestDefaults {
+  return { ...image, env: { ...image.env, ...fromJson(row.env) } };
+}
+
+/** Makes a started VM the sandbox's own. `row` must be committed as RUNNING. */
+export function install(core: Core, row: SandboxRow, { vm, guest }: Running, state: Loadable): void {
+  const before = core.live.get(row.id);
+  const isNewVm = before?.vm !== vm;
+  const live: Live = before?.guest === guest ? Object.assign(before, { row, vm }) : { row, guest, vm };
+  core.live.set(row.id, live);
+  core.activities.of(row.id).touch(core.clock.now());
+  if (isNewVm) core.signals.emit("vm", row.id, vm);
+  prepareSpare(core, state);
+  if (before === live) return;
+  guest.defaults = defaultsOf(state.defaults, row);
+  core.signals.emit("session", live, guest);
+}
+
+/** After the answer has gone out, since starting a process takes the event loop a few milliseconds. */
+export function prepareSpare(core: Core, { memory }: Manifest): void {
+  if (memory) setTimeout(() => core.spares.prepare(specOf(core.states, memory)), 1).unref();
+}
+
+/** Gives a VM that is already running a new session, dropping whatever the last one left. */
+export async function reconnect(vm: Vm, state: Loadable): Promise<Running> {
+  const guest = new Guest(state.memory.machine, state.defaults);
+  guest.channel.open(await vm.connectChannel(), { midFrame: true });
+  // A daemon that died during a save left the guest stopped and frozen.
+  await vm.continue();
+  thaw(guest).catch(() => {});
+  return { vm, guest };
+}
+
+/** Ends the sandbox's session, and with it every stream and connection. */
+export function endSession(core: Core, id: string, reason: TorporError): void {
+  const live = core.live.get(id);
+  core.live.delete(id);
+  live?.guest.channel.close(reason);
+}
+
+/** Kills the process now, and clears up its files later. */
+export function dismiss(core: Core, vm: Vm): void {
+  const destroyed = vm.destroy();
+  core.queues
+    .run(vm.id, () => destroyed)
+    .catch((err: unknown) => core.log.warn({ err }, "could not remove a VM's files"));
+}
+
+export function runningOf(core: Core, id: string): Running {
+  const live = core.live.get(id);
+  if (!live?.vm) throw new TorporError("unavailable", `Sandbox ${id} has lost its VM.`);
+  return { vm: live.vm, guest: live.guest };
+}

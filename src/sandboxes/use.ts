@@ -1,0 +1,47 @@
+/** How anything reaches the inside of a sandbox. */
+import type { Guest } from "../guest/guest.ts";
+import type { AwakeReason } from "../schema/sandboxes.ts";
+import type { Core } from "./core.ts";
+import { readLoadedState } from "./own-state.ts";
+import { readRow, refusal, wakesOnUse } from "./records.ts";
+import { resumeNow } from "./resume.ts";
+import { install, reconnect, runningOf } from "./sessions.ts";
+
+/** Holds the sandbox awake until disposed. The guest stays usable after that, and wakes the sandbox when it is used. */
+export interface Use extends Disposable {
+  guest: Guest;
+}
+
+/**
+ * Wakes the sandbox if it is only suspended, after any pause or resume that was asked for earlier. A suspend that is
+ * being written gives way at once.
+ *
+ * @example
+ * using sandbox = await use(core, id, "file");
+ * const files = await Files.as(sandbox.guest, undefined);
+ */
+export async function use(core: Core, id: string, reason: AwakeReason): Promise<Use> {
+  const hold = core.activities.hold(id, reason);
+  try {
+    const live = core.live.get(id);
+    const ready = live?.vm && !live.guest.channel.ended.aborted && !core.queues.busy(id);
+    return { guest: ready ? live.guest : await core.queues.run(id, () => awaken(core, id)), ...hold };
+  } catch (error) {
+    hold[Symbol.dispose]();
+    throw error;
+  }
+}
+
+async function awaken(core: Core, id: string): Promise<Guest> {
+  let row = await readRow(core.store.db, id);
+  if (wakesOnUse(row)) row = await resumeNow(core, row, { cause: "wake" });
+  if (row.status !== "RUNNING") throw refusal(row);
+  const { vm, guest } = runningOf(core, id);
+  if (!guest.channel.ended.aborted) return guest;
+  // The agent broke the last session, and gets another chance with each use.
+  using lease = core.states.lease();
+  const state = await readLoadedState(lease, id);
+  const running = await reconnect(vm, state);
+  install(core, row, running, state);
+  return running.guest;
+}

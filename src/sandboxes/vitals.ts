@@ -1,0 +1,87 @@
+/** Periodic looks at running VMs: their CPU and memory from outside, and their clock and keep-awake file from inside. */
+import { TorporError } from "../errors.ts";
+import { correctClock, takePulse } from "../guest/system.ts";
+import { MIB, writtenDiskBytes } from "../states/save.ts";
+import { parseDuration } from "../units.ts";
+import type { Vm } from "../vm/vm.ts";
+import type { Core, Live } from "./core.ts";
+import { diskCount } from "./find.ts";
+
+const SAMPLE_MS = 500;
+const PULSE_MS = 10_000;
+const MAX_CLOCK_ERROR_MS = 250;
+const SILENT_AGENT_MS = 120_000;
+const MAX_GUEST_HOLD_SECS = 24 * 3600;
+/** Shares of one core: of time running, or on an overloaded host, of time running or waiting to. */
+const BUSY = { running: 0.25, runnable: 0.75, worthAsking: 0.03 };
+
+interface Sample {
+  at: number;
+  cpuMs: number;
+  runnableMs: number | undefined;
+  footprint: number;
+  pulsedAt: number;
+  /** When the pulse that is still unanswered was sent. */
+  askedAt: number | undefined;
+}
+
+const samples = new WeakMap<Vm, Sample>();
+
+/** Reads the keep-awake file, and corrects the guest's clock if it has drifted, as after the host slept. */
+export async function checkPulse(core: Core, { row, guest }: Live): Promise<void> {
+  try {
+    const { clockErrorMs, keepAwake } = await takePulse(guest);
+    if (Math.abs(clockErrorMs) > MAX_CLOCK_ERROR_MS) await correctClock(guest);
+    const activity = core.activities.of(row.id);
+    const secs = keepAwake ? Math.min(parseDuration(keepAwake.text), MAX_GUEST_HOLD_SECS) : 0;
+    const writtenAgoMs = keepAwake ? Math.max(0, Date.now() - keepAwake.file.modifiedMs) : Number.POSITIVE_INFINITY;
+    activity.guestHoldUntil = core.clock.now() - writtenAgoMs + secs * 1000;
+  } catch {
+    // Neither nonsense in the file nor a broken session keeps a sandbox awake.
+  }
+}
+
+/** Returns whether the VM is quickly taking more disk, or more memory that would have to be saved. */
+export function sample(core: Core, live: Live, vm: Vm): boolean {
+  const at = performance.now();
+  const last = samples.get(vm);
+  if (last && at - last.at < SAMPLE_MS) return false;
+  const activity = core.activities.of(live.row.id);
+  const cpuMs = vm.process.cpuMs();
+  const running = last ? (cpuMs - last.cpuMs) / (at - last.at) : 1;
+  const stirred = running >= BUSY.worthAsking;
+  // A guest that is all but still has changed too little to be worth more reads of /proc.
+  if (stirred) activity.unsavedBytes = Math.min(vm.process.privateBytes(), live.row.memoryMiB * MIB);
+  const footprint = stirred
+    ? activity.unsavedBytes + writtenDiskBytes(vm.directory, diskCount(live.row))
+    : (last?.footprint ?? 0);
+  const runnableMs = stirred ? vm.process.runnableMs() : undefined;
+  const next = Object.assign(last ? { ...last } : { pulsedAt: at, askedAt: undefined }, {
+    at,
+    cpuMs,
+    runnableMs,
+    footprint,
+  });
+  samples.set(vm, next);
+  if (!last) return false;
+
+  const runnable = runnableMs === undefined ? 0 : (runnableMs - (last.runnableMs ?? runnableMs)) / (at - last.at);
+  // A save or its failure is the daemon's work, not the guest's.
+  const busy = !core.queues.busy(live.row.id) && (running >= BUSY.running || runnable >= BUSY.runnable);
+  activity.busySamples = busy ? activity.busySamples + 1 : 0;
+  if (activity.busySamples > 1) activity.touch(core.clock.now() - SAMPLE_MS);
+  if (!core.queues.busy(live.row.id)) pulse(core, live, vm, next);
+  return footprint - last.footprint > 8 * MIB;
+}
+
+function pulse(core: Core, live: Live, vm: Vm, state: Sample): void {
+  if (state.at - state.pulsedAt < PULSE_MS) return;
+  if (state.askedAt === undefined) {
+    state.pulsedAt = state.askedAt = state.at;
+    checkPulse(core, live).then(() => Object.assign(samples.get(vm) ?? {}, { askedAt: undefined }));
+  } else if (state.at - state.askedAt > SILENT_AGENT_MS) {
+    live.guest.channel.close(
+      new TorporError("guest_error", "The sandbox has stopped answering. It can still be paused or deleted."),
+    );
+  }
+}
