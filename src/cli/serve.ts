@@ -1,0 +1,21 @@
+import { once } from "node:events";
+import { startDaemon } from "../daemon/daemon.ts";
+import { signInLink } from "../dashboard/routes.ts";
+import { readSettings } from "../settings.ts";
+
+/** Runs the daemon until it is told to stop. A second signal ends it at once, which loses nothing either. */
+export async function runServe(flags: Partial<Record<string, string>>): Promise<void> {
+  const settings = readSettings(process.env, flags);
+  process.umask(0o077);
+  const starting = new AbortController();
+  const told = Promise.race(
+    ["SIGINT", "SIGTERM", "SIGHUP"].map((name) => once(process, name, { signal: starting.signal })),
+  );
+  const daemon = await startDaemon(settings);
+  console.error(`Dashboard: ${signInLink(daemon.core, daemon.url)}`);
+  // One sandbox's trouble must not take the others' connections down.
+  process.on("unhandledRejection", (err) => daemon.core.log.error({ err }, "unhandled rejection"));
+  await told;
+  starting.abort();
+  await daemon.stop();
+}

@@ -1,0 +1,145 @@
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { existsSync, mkdtempSync, readdirSync, readFileSync, rmSync, statSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { createInterface } from "node:readline";
+import Database from "better-sqlite3";
+import { packageRoot } from "../../src/setup/paths.ts";
+import { VmDirectory } from "../../src/vm/directory.ts";
+import { findMarked, Process } from "../../src/vm/processes.ts";
+import { Api, until } from "./api.ts";
+
+export const CLI = join(packageRoot, "dist", "cli.js");
+
+/** A real `torpor serve` on a home and port of its own. */
+export class TestDaemon extends Api {
+  /** With a space, and too long for a socket's path, as a user's may be. */
+  home = join(mkdtempSync(join(tmpdir(), "torpor-test-")), `a home ${"x".repeat(100)}`);
+  log: Record<string, unknown>[] = [];
+  process;
+
+  /** `command` wraps the daemon, as `["ip", "netns", "exec", "NAME"]` does. */
+  constructor(
+    public env: Record<string, string> = {},
+    public command: string[] = [],
+  ) {
+    super("", "");
+  }
+
+  /** Starts on the same home and port as last time. */
+  async start(env: Record<string, string> = {}) {
+    Object.assign(this.env, env);
+    const inherited = Object.entries(process.env).filter(([name]) => !/^TORPOR_(?!CACHE_DIR|ACCEL)/.test(name));
+    const port = this.url ? new URL(this.url).port : "0";
+    const [program, ...args] = [...this.command, process.execPath, "--enable-source-maps", CLI, "serve"];
+    const child = spawn(program, args, {
+      env: { ...Object.fromEntries(inherited), TORPOR_HOME: this.home, TORPOR_PORT: port, ...this.env },
+    });
+    this.process = child;
+    let said = "";
+    child.stderr.on("data", (text) => {
+      said += text;
+    });
+    createInterface(child.stdout).on("line", (line) => {
+      const entry = line.startsWith("{") ? JSON.parse(line) : { msg: line };
+      this.log.push(entry);
+      if (entry.level >= 50 || process.env.TEST_LOG) console.error(line);
+    });
+    let closed = false;
+    child.on("close", () => {
+      closed = true;
+    });
+    const file = join(this.home, "daemon.json");
+    const announced = () => existsSync(file) && JSON.parse(readFileSync(file, "utf8"));
+    await until(() => closed || announced()?.pid === child.pid, 200_000);
+    if (closed) throw new Error(`The daemon did not start: ${said}`);
+    ({ url: this.url, apiKey: this.key } = announced());
+    return this;
+  }
+
+  async stop(signal: NodeJS.Signals = "SIGTERM") {
+    const child = this.process;
+    if (!child || child.exitCode !== null || child.signalCode !== null) return;
+    child.kill(signal);
+    await once(child, "exit");
+  }
+
+  async restart(signal: NodeJS.Signals = "SIGTERM", env: Record<string, string> = {}) {
+    await this.stop(signal);
+    return this.start(env);
+  }
+
+  /** Variables that point a client at this daemon. */
+  get clientEnv() {
+    return { TORPOR_URL: this.url, TORPOR_API_KEY: this.key, TORPOR_HOME: this.home };
+  }
+
+  /** Each VM's folder and QEMU pid, spares included. */
+  vms() {
+    return vmsOf(this.home);
+  }
+
+  /** The bytes on disk of all saved state. */
+  blobBytes() {
+    const blobs = join(this.home, "blobs");
+    const sizes = readdirSync(blobs).map((name) => statSync(join(blobs, name), { throwIfNoEntry: false })?.blocks ?? 0);
+    return 512 * sizes.reduce((sum, blocks) => sum + blocks, 0);
+  }
+
+  /** Reads the database, beside the daemon. */
+  query(sql: string, ...values: unknown[]) {
+    const db = new Database(join(this.home, "torpor.db"), { readonly: true });
+    try {
+      return db.prepare(sql).all(...values);
+    } finally {
+      db.close();
+    }
+  }
+
+  /** The pid of a running sandbox's QEMU. */
+  pidOf(id: string) {
+    const [{ vmId }] = this.query("select vmId from sandboxes where id = ?", id);
+    return this.vms().find((vm) => vm.id === vmId)?.pid;
+  }
+
+  /** The saved state of a sandbox, snapshot, checkpoint or volume, and the path of each of its files. */
+  stateOf(holder: string) {
+    const [{ manifest }] = this.query("select manifest from states where holder = ?", holder);
+    return { ...JSON.parse(manifest), path: (blob) => join(this.home, "blobs", blob.id) };
+  }
+
+  async destroy() {
+    await this.stop("SIGKILL");
+    await destroyHome(this.home);
+    rmSync(join(this.home, ".."), { recursive: true, force: true });
+  }
+}
+
+export function vmsOf(home: string) {
+  const root = join(home, "vms");
+  const directories = existsSync(root) ? readdirSync(root).map((id) => new VmDirectory(join(root, id))) : [];
+  const markers = directories.flatMap((directory) => {
+    try {
+      return [{ directory, marker: directory.marker }];
+    } catch {
+      return [];
+    }
+  });
+  const found = findMarked(new Set(markers.map(({ marker }) => marker)));
+  return markers.map(({ directory, marker }) => ({
+    id: directory.id,
+    pids: (found.get(marker) ?? []).map(({ pid }) => pid),
+    pid: found.get(marker)?.find(({ isQemu }) => isQemu)?.pid,
+  }));
+}
+
+/** Ends every VM of a home whose daemon has stopped, and removes the home. */
+export async function destroyHome(home: string) {
+  await until(() => {
+    const pids = vmsOf(home).flatMap((vm) => vm.pids);
+    for (const pid of pids) new Process(pid).kill();
+    return pids.length === 0;
+  });
+  rmSync(home, { recursive: true, force: true, maxRetries: 5 });
+}
