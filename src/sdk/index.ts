@@ -1,0 +1,25 @@
+export { Torpor, type UsageOptions } from "./client.ts";
+export type { Command } from "./command.ts";
+export type { CommandLine, Commands, ExecEvent, StartOptions, StreamOptions } from "./commands.ts";
+export {
+  CommandError,
+  ConflictError,
+  ConnectionError,
+  ForbiddenError,
+  InvalidRequestError,
+  LimitExceededError,
+  NotFoundError,
+  SandboxPausedError,
+  SandboxTerminatedError,
+  TorporError,
+  type TorporErrorCode,
+  UnauthorizedError,
+} from "./errors.ts";
+export type { EventFilter } from "./events.ts";
+export type { FileOptions, Files, WriteOptions } from "./files.ts";
+export type { ImportOptions } from "./images.ts";
+export type { OutputEvent, OutputOptions } from "./output.ts";
+export { type ExecOptions, type Hold, type ResumeOptions, Sandbox, type WaitOptions } from "./sandbox.ts";
+export type { TransferOptions, Transferred } from "./transfer.ts";
+export type { CallOptions, ClientOptions, Content, ListOptions, OnceOptions } from "./transport.ts";
+export type * from "./types.ts";
