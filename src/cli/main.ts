@@ -1,14 +1,55 @@
 import { Command } from "commander";
-import { messageOf } from "../errors.ts";
-import { flagOf, readSetting, SETTINGS } from "../settings.ts";
+import { VERSION } from "../version.ts";
+import { accountCommands, nodeCommands } from "./admin.ts";
+import { examples, reportFailure } from "./client.ts";
+import { fileCommands } from "./files.ts";
+import { hostCommands } from "./host.ts";
+import { eventsCommand, usageCommand } from "./reports.ts";
+import { runCommands } from "./run.ts";
+import { lifecycleCommands } from "./sandbox.ts";
+import { savedCommands } from "./saved.ts";
+import { imageCommands, volumeCommands } from "./storage.ts";
 
-const program = new Command("torpor");
-const serve = program.command("serve").action(async (flags) => (await import("./serve.ts")).runServe(flags));
-for (const [key, { help }] of Object.entries(SETTINGS)) serve.option(`${flagOf(key)} <value>`, help);
-program
-  .command("setup")
-  .action(async () => (await import("./setup.ts")).runSetup({ cacheDir: readSetting("cacheDir", process.env) }));
+const program = new Command("torpor")
+  .description("VM sandboxes that pause, resume and sleep in milliseconds")
+  .version(VERSION)
+  .enablePositionalOptions()
+  .showHelpAfterError("Add --help to see how it is used.")
+  .addHelpText(
+    "after",
+    `\nThe daemon on this machine is found by itself. For another, set TORPOR_URL and TORPOR_API_KEY.\n${examples(
+      "torpor sandbox create --name dev",
+      "torpor sandbox run dev 'python3 -V'",
+      "torpor sandbox pause dev",
+    )}`,
+  );
+
+const sandbox = program.command("sandbox").description("Create and use sandboxes, each by its id or name");
+lifecycleCommands(sandbox);
+runCommands(sandbox);
+fileCommands(sandbox);
+savedCommands(sandbox);
+imageCommands(program);
+volumeCommands(program);
+accountCommands(program);
+nodeCommands(program);
+usageCommand(program);
+eventsCommand(program);
+hostCommands(program);
+
+let json = false;
+program.hook("preAction", (_, command) => {
+  json = command.opts().json;
+  // These two have cleaning up to do, and outlive whoever reads their output.
+  if (["serve", "demo"].includes(command.name())) return;
+  // As in `torpor sandbox list | head -1`.
+  process.stdout.on("error", (error: NodeJS.ErrnoException) => {
+    if (error.code !== "EPIPE") reportFailure(error, json);
+    process.exit(process.exitCode ?? 141);
+  });
+});
+
 await program.parseAsync().catch((error: unknown) => {
-  console.error(`torpor: ${messageOf(error)}`);
-  process.exit(1);
+  reportFailure(error, json);
+  process.stderr.write("", () => process.exit());
 });

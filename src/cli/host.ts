@@ -1,0 +1,36 @@
+/** The commands that act on this machine rather than call a daemon. Each loads its code only when it runs. */
+import type { Command } from "commander";
+import { flagOf, readSetting, SETTINGS, type Settings, variableOf } from "../settings.ts";
+
+function withSettings(command: Command, keys: (keyof Settings)[]): Command {
+  for (const key of keys) {
+    const { help, fallback } = SETTINGS[key];
+    command.option(`${flagOf(key)} <value>`, `${help} (${variableOf(key)}${fallback ? `, default ${fallback}` : ""})`);
+  }
+  return command;
+}
+
+export function hostCommands(program: Command): void {
+  const add = (name: string, description: string, ...keys: (keyof Settings)[]): Command =>
+    withSettings(program.command(name).description(description), keys);
+
+  add("serve", "Run the daemon", ...(Object.keys(SETTINGS) as (keyof Settings)[])).action(async (flags) =>
+    (await import("./serve.ts")).runServe(flags),
+  );
+
+  add("setup", "Install what is missing, and build the guest's kernel files and default image", "cacheDir").action(
+    async (flags) => (await import("./setup.ts")).runSetup({ cacheDir: readSetting("cacheDir", process.env, flags) }),
+  );
+
+  add("doctor", "Explain whether and how this machine can run sandboxes", "home", "cacheDir", "accel")
+    .option("--json", "print JSON")
+    .action(async ({ json, ...flags }) => {
+      const read = <K extends keyof Settings>(key: K): Settings[K] => readSetting(key, process.env, flags);
+      await (await import("./setup.ts")).runDoctor({
+        home: read("home"),
+        cacheDir: read("cacheDir"),
+        accel: read("accel"),
+        json,
+      });
+    });
+}

@@ -1,0 +1,86 @@
+/** `torpor sandbox run`, and the commands that steer what it leaves in the background. */
+import type { Command as Cli, OptionValues } from "commander";
+import { examples, reportFailure, sandboxOf, subcommand } from "./client.ts";
+import { printList, printRecord, relative } from "./print.ts";
+import * as value from "./values.ts";
+
+/** As with `docker run` and `env`, so that a script can tell Torpor's failure from the command's. */
+const OWN_FAILURE = 125;
+
+const terminal = () => import("./terminal.ts");
+
+async function run(id: string, words: string[], flags: OptionValues): Promise<void> {
+  const [only] = words;
+  if (only === undefined) throw new Error("Give a command to run, as in: torpor sandbox run SANDBOX ls -l");
+  const line = words.length === 1 ? only : words;
+  const [sandbox, { runAttached, terminalSize }] = await Promise.all([sandboxOf(id), terminal()]);
+  const { env, cwd, user, timeout: timeoutSecs } = flags;
+  const spec = { env, cwd, user, timeoutSecs, pty: flags.tty ? terminalSize() : undefined };
+  if (!flags.detach) return runAttached(sandbox, line, spec, flags);
+  const command = await sandbox.commands.start(line, { ...spec, openStdin: flags.interactive });
+  printRecord(command, flags, command.id);
+}
+
+async function commandOf(id: string, commandId: string) {
+  return (await sandboxOf(id)).commands.get(commandId);
+}
+
+export function runCommands(parent: Cli): void {
+  subcommand(parent, "run <sandbox> [command...]", "Run a command, and exit with its code")
+    .alias("exec")
+    .passThroughOptions()
+    .option("-e, --env <name=value>", "a variable; repeatable", value.variables)
+    .option("-w, --cwd <path>", "where it starts")
+    .option("-u, --user <user>", "a name or uid, such as root")
+    .option("--timeout <duration>", "kill it after this long, and exit with 124", value.seconds)
+    .option("-t, --tty", "run it on a terminal")
+    .option("-i, --interactive", "send it what is typed; input from a pipe or file is sent anyway")
+    .option("-n, --no-stdin", "send it no input")
+    .option("-d, --detach", "leave it running in the background, and print its id")
+    .addHelpText(
+      "after",
+      `\nOne word is a shell command; several are a program and its arguments. If Torpor itself fails, the code is ${OWN_FAILURE}.\n${examples(
+        "torpor sandbox run dev 'ls | wc -l'",
+        "torpor sandbox run dev -u root -- ls -l /root",
+        "torpor sandbox run dev -t bash",
+      )}`,
+    )
+    .action(async (id: string, rest: string[], _, cli: Cli) => {
+      // Flags may also stand between the sandbox and the command.
+      const { operands, unknown } = cli.parseOptions(rest);
+      if (/^(-h|--help)$/.test(unknown[0] ?? "")) cli.help();
+      if (unknown.length) cli.error(`error: unknown option '${unknown[0]}'`);
+      await run(id, operands, cli.opts()).catch((error: unknown) => reportFailure(error, cli.opts().json, OWN_FAILURE));
+    });
+
+  subcommand(parent, "ps <sandbox>", "List the commands that are running or were left in the background")
+    .option("-q, --quiet", "print only ids")
+    .action(async (id, flags) =>
+      printList(await (await sandboxOf(id)).commands.list(), flags, {
+        ID: (command) => command.id,
+        PID: (command) => command.pid,
+        STATE: (command) => (command.running ? "running" : `exited ${command.exitCode}`),
+        STARTED: (command) => relative(command.startedAt),
+        COMMAND: (command) => [command.command].flat().join(" ").slice(0, 200),
+      }),
+    );
+
+  parent
+    .command("logs <sandbox> <command>")
+    .description("Print a background command's output")
+    .option("-f, --follow", "until it exits, and exit with its code")
+    .option("--offset <bytes>", "start this far in", value.count)
+    .action(async (id, commandId, { follow = false, offset }) => {
+      const events = (await commandOf(id, commandId)).output({ follow, offset });
+      const exit = await (await terminal()).relay(events);
+      if (follow) process.exitCode = exit?.exitCode;
+    });
+
+  subcommand(parent, "kill <sandbox> <command>", "Signal a background command's process group")
+    .option("-s, --signal <signal>", "a name or number", "TERM")
+    .action(async (id, commandId, flags) => {
+      const command = await commandOf(id, commandId);
+      await command.kill(flags.signal);
+      printRecord(command, flags, command.id);
+    });
+}

@@ -1,0 +1,138 @@
+/** `torpor sandbox`: making, changing and ending sandboxes. */
+import type { Command, OptionValues } from "commander";
+import type { EgressPolicy, Sandbox, SandboxChanges, SandboxSpec } from "../sdk/index.ts";
+import { connect, deleteCommand, examples, forEach, sandboxOf, subcommand } from "./client.ts";
+import { listCommand, statusOf } from "./list.ts";
+import { harmless, print, printRecord } from "./print.ts";
+import * as value from "./values.ts";
+
+function withSettings(command: Command): Command {
+  return command
+    .option("--name <name>", "a name to use in place of its id")
+    .option("-l, --label <key=value>", "a label; repeatable", value.labels)
+    .option("-e, --env <name=value>", "a variable for its commands; repeatable", value.variables)
+    .option("--auto-suspend <duration>", "idle time before a suspend, or never", value.seconds)
+    .option("--on-idle <action>", "suspend or retire")
+    .option("--timeout <duration>", "its whole lifetime, paused time included, or never", value.lifetime)
+    .option("--on-timeout <action>", "terminate or pause")
+    .option(
+      "--wake-at <time>",
+      "resume it once, at a time or after a duration, or never",
+      value.orNone(value.moment(1)),
+    );
+}
+
+function changesOf(flags: OptionValues): SandboxChanges {
+  const { name, label, env, autoSuspend, onIdle, timeout, onTimeout, wakeAt } = flags;
+  return {
+    ...{ name, env, onIdle, onTimeout, labels: label, autoSuspendSecs: autoSuspend },
+    timeoutMinutes: value.orNull(timeout && timeout / 60),
+    wakeAt: value.orNull(wakeAt),
+  };
+}
+
+function withEgress(command: Command): Command {
+  return command
+    .option("--allow <rules>", "reach only these hosts, *.wildcards, addresses or CIDRs; repeatable", value.several)
+    .option("--deny <rules>", "reach every public address but these; repeatable", value.several)
+    .option("--deny-all", "reach nothing")
+    .option("--allow-all", "reach every public address");
+}
+
+function egressOf({ allow, deny, denyAll, allowAll }: OptionValues): EgressPolicy | undefined {
+  const given = [allow && { allow }, deny && { deny }, denyAll && { allow: [] }, allowAll && {}].filter(Boolean);
+  if (given.length > 1) throw new Error("Give only one of --allow, --deny, --deny-all and --allow-all.");
+  return given[0];
+}
+
+/** The flags of a command that makes a sandbox. */
+export function withSpec(command: Command): Command {
+  command
+    .option("--cpu <count>", "vCPUs, 1 to 16", value.count)
+    .option("--memory <size>", "128MiB to 64GiB; a bare number is MiB", value.mebibytes)
+    .option("--disk <size>", "2GiB to 128GiB; a bare number is GiB", value.gibibytes)
+    .option("-v, --volume <name:/path[:ro]>", "mount a volume; repeatable", value.mounts);
+  return withEgress(withSettings(command));
+}
+
+export async function createFrom(origin: SandboxSpec, flags: OptionValues): Promise<void> {
+  const shape = { cpuCores: flags.cpu, memoryMiB: flags.memory, diskGiB: flags.disk, volumes: flags.volume };
+  const sandbox = await (await connect()).create({ ...origin, ...shape, ...changesOf(flags), egress: egressOf(flags) });
+  printRecord(sandbox, flags, sandbox.id);
+}
+
+export function sayStatus(sandbox: Sandbox): string {
+  return `${sandbox.id} ${statusOf(sandbox)}`;
+}
+
+function describeEgress({ allow, deny }: EgressPolicy): string[] {
+  if (allow) return allow.length ? allow.map((rule) => `allow ${rule}`) : ["Nothing is allowed."];
+  return deny?.length ? deny.map((rule) => `deny ${rule}`) : ["Every public address is allowed."];
+}
+
+export function lifecycleCommands(parent: Command): void {
+  const create = subcommand(parent, "create", "Create a sandbox and print its id")
+    .option("--image <image>", "base unless given")
+    .option("--snapshot <snapshot>", "carry on from a snapshot's memory and files")
+    .option("--checkpoint <checkpoint>", "start on a checkpoint's files");
+  withSpec(create)
+    .addHelpText("after", examples("torpor sandbox create --name dev --memory 2GiB --auto-suspend 30s --timeout 8h"))
+    .action((flags) =>
+      createFrom({ image: flags.image, snapshotId: flags.snapshot, checkpointId: flags.checkpoint }, flags),
+    );
+
+  listCommand(parent);
+
+  subcommand(parent, "get <sandbox>", "Show a sandbox, without waking it").action(async (id, flags) =>
+    printRecord(await sandboxOf(id), flags),
+  );
+
+  withSettings(subcommand(parent, "update <sandbox>", "Change a sandbox's settings"))
+    .option("--remove-label <key>", "repeatable", value.several)
+    .addHelpText("after", "\nLabels are added to those it has. Variables replace those it has.")
+    .action(async (id, flags) => {
+      const sandbox = await sandboxOf(id);
+      const kept = Object.entries({ ...sandbox.labels, ...flags.label }).filter(
+        ([key]) => !flags.removeLabel?.includes(key),
+      );
+      const labels = flags.label || flags.removeLabel ? (Object.fromEntries(kept) as Sandbox["labels"]) : undefined;
+      printRecord(await sandbox.update({ ...changesOf(flags), labels }), flags);
+    });
+
+  subcommand(parent, "pause <sandbox...>", "Save a sandbox's memory and disk, and end its VM")
+    .option("--no-wait", "return once the pause is accepted")
+    .action((ids, flags) =>
+      forEach(ids, flags, async (id) => (await connect()).pause(id, { wait: flags.wait }), sayStatus),
+    );
+
+  subcommand(parent, "resume <sandbox...>", "Resume a paused or failed sandbox")
+    .option("--no-wait", "return once the resume is accepted")
+    .option("--from <state>", "after an ERROR: disk (its newest files) or saved (its last saved memory and files)")
+    .action((ids, { wait, from, json }) =>
+      forEach(ids, { json }, async (id) => (await connect()).resume(id, { wait, from }), sayStatus),
+    );
+
+  deleteCommand(parent, "sandbox", "End a sandbox and free its bytes", (torpor) => torpor);
+
+  subcommand(parent, "hold", "Keep a sandbox awake for a time, and print the hold's id")
+    .argument("<sandbox>")
+    .argument("<duration>", "up to 24h", value.seconds)
+    .action(async (id, secs, flags) => {
+      const hold = await (await sandboxOf(id)).hold(secs);
+      printRecord(hold, flags, hold.id);
+    });
+
+  subcommand(parent, "release <sandbox> <hold>", "End a hold early").action(async (id, holdId, flags) => {
+    await (await sandboxOf(id)).releaseHold(holdId);
+    printRecord({ id: holdId, deleted: true }, flags, `Released ${holdId}`);
+  });
+
+  withEgress(subcommand(parent, "network <sandbox>", "Show or replace what a sandbox may reach"))
+    .addHelpText("after", examples("torpor sandbox network dev --allow 'example.com:443,*.example.org'"))
+    .action(async (id, flags) => {
+      const [wanted, sandbox] = [egressOf(flags), await sandboxOf(id)];
+      const policy = await (wanted ? sandbox.setEgress(wanted) : sandbox.getEgress());
+      if (flags.json) printRecord(policy, flags);
+      else print(describeEgress(policy).map(harmless).join("\n"));
+    });
+}
