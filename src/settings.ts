@@ -70,6 +70,11 @@ function url(...schemes: string[]): (text: string) => string {
   };
 }
 
+function lease(text: string): number {
+  if (parseDuration(text) < 5) throw new Error("it must be at least 5 seconds.");
+  return parseDuration(text);
+}
+
 interface Setting<T> {
   help: string;
   parse(text: string): T;
@@ -114,6 +119,18 @@ export const SETTINGS = {
   rateMemory: setting("dollars per GiB-hour of memory", dollars, "0.0125"),
   rateDisk: setting("dollars per GiB-hour of disk", dollars, "0.0002"),
   rateCheckpoint: setting("dollars per GiB-month (730 hours) of checkpoints and snapshots", dollars, "0.10"),
+  databaseUrl: optional("PostgreSQL, which makes this daemon a node of a cluster", url("postgres", "postgresql")),
+  s3Url: optional(
+    "http(s)://endpoint/bucket, for copies of saved state; uses the AWS_* variables",
+    url("http", "https"),
+  ),
+  nodeUrl: optional("this node's address for its peers", url("http", "https")),
+  leaseSecs: setting("how long a node may be out of touch before it counts as lost", lease, "25"),
+  evictAfterSecs: setting(
+    "how long a file that is also in S3 stays on this node unused; 0 is for ever",
+    parseDuration,
+    "7d",
+  ),
   logLevel: setting("error, warn, info or debug", oneOf("silent", "error", "warn", "info", "debug"), "info"),
 };
 
@@ -149,6 +166,11 @@ export function readSettings(env: Given, flags: Given = {}): Settings {
       `TORPOR_IDLE_TIMEOUT_SECS (${idleTimeoutSecs}) must be longer than TORPOR_AUTO_SUSPEND_TIMEOUT_SECS ` +
         `(${autoSuspendTimeoutSecs}), or idle sandboxes would be destroyed before they could be suspended.`,
     );
+  }
+  if (settings.s3Url && new URL(settings.s3Url).pathname === "/")
+    throw new Error("TORPOR_S3_URL must end in a bucket's name.");
+  if (settings.databaseUrl && !settings.nodeUrl) {
+    throw new Error("TORPOR_DATABASE_URL needs TORPOR_NODE_URL, the address at which the other nodes reach this one.");
   }
   return settings;
 }

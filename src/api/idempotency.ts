@@ -5,6 +5,7 @@ import { TorporError } from "../errors.ts";
 import type { Core } from "../sandboxes/core.ts";
 
 const KEPT_MS = 24 * 3_600_000;
+const ELSEWHERE_MS = 300_000;
 const CASUAL = { durable: false };
 
 export function idempotencyKey(request: FastifyRequest): string | undefined {
@@ -23,13 +24,22 @@ export async function onlyOnce<T>(core: Core, request: FastifyRequest, work: () 
     const earlier = await core.store.write(async (tx) => {
       const found = await tx.selectFrom("idempotency").selectAll().where("key", "=", key).executeTakeFirst();
       if (!found)
-        await tx.insertInto("idempotency").values({ key, fingerprint, createdAt: core.clock.now() }).execute();
+        await tx
+          .insertInto("idempotency")
+          .values({ key, nodeId: core.node.id, fingerprint, createdAt: core.clock.now() })
+          .execute();
       return found;
     }, CASUAL);
     if (earlier && earlier.fingerprint !== fingerprint) {
       throw new TorporError("conflict", "This idempotency key was used for a different request.");
     }
     if (earlier?.response) return JSON.parse(earlier.response);
+    if (earlier && earlier.nodeId !== core.node.id && core.clock.now() - earlier.createdAt < ELSEWHERE_MS) {
+      throw new TorporError(
+        "unavailable",
+        "The call with this idempotency key is still under way on another node. Try again.",
+      );
+    }
     if (earlier)
       throw new TorporError(
         "conflict",

@@ -1,6 +1,6 @@
 import { notFound } from "../accounts/actor.ts";
 import type { Core } from "../sandboxes/core.ts";
-import { describeNode, drain } from "../sandboxes/nodes.ts";
+import { describeNode, drain, listNodes } from "../sandboxes/nodes.ts";
 import { ById, pageOf } from "../schema/basics.ts";
 import { Health, Node } from "../schema/nodes.ts";
 import { VERSION } from "../version.ts";
@@ -33,7 +33,7 @@ export function nodeRoutes(app: App, core: Core): void {
     "/v1/nodes",
     { config, schema: { summary: "List nodes", tags, response: { 200: pageOf(Node) } } },
     async () => ({
-      items: [await describeNode(core)],
+      items: await listNodes(core),
       nextCursor: null,
     }),
   );

@@ -1,4 +1,5 @@
 import { once } from "node:events";
+import { pino } from "pino";
 import { startDaemon } from "../daemon/daemon.ts";
 import { signInLink } from "../dashboard/routes.ts";
 import { readSettings } from "../settings.ts";
@@ -11,11 +12,14 @@ export async function runServe(flags: Partial<Record<string, string>>): Promise<
   const told = Promise.race(
     ["SIGINT", "SIGTERM", "SIGHUP"].map((name) => once(process, name, { signal: starting.signal })),
   );
-  const daemon = await startDaemon(settings);
-  console.error(`Dashboard: ${signInLink(daemon.core, daemon.url)}`);
+  const log = pino({ level: settings.logLevel, base: null });
   // One sandbox's trouble must not take the others' connections down.
-  process.on("unhandledRejection", (err) => daemon.core.log.error({ err }, "unhandled rejection"));
-  await told;
-  starting.abort();
-  await daemon.stop();
+  process.on("unhandledRejection", (err) => log.error({ err }, "unhandled rejection"));
+  for (;;) {
+    const daemon = await startDaemon(settings, { log });
+    console.error(`Dashboard: ${signInLink(daemon.core, daemon.url)}`);
+    if (!(await Promise.race([told, daemon.lost]))) continue;
+    starting.abort();
+    return daemon.stop();
+  }
 }

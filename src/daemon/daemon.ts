@@ -2,16 +2,20 @@ import type { AddressInfo } from "node:net";
 import { type Logger, pino } from "pino";
 import { ADMIN } from "../accounts/actor.ts";
 import { pruneIdempotencyKeys } from "../api/idempotency.ts";
+import { startCluster } from "../cluster/cluster.ts";
+import { salvage } from "../cluster/loss.ts";
 import { messageOf, TorporError } from "../errors.ts";
 import type { Clock, Core } from "../sandboxes/core.ts";
 import { watchEgress } from "../sandboxes/egress.ts";
 import { pruneEvents } from "../sandboxes/events.ts";
-import { drain } from "../sandboxes/nodes.ts";
+import { installBase } from "../sandboxes/import.ts";
+import { drain, reportIn } from "../sandboxes/nodes.ts";
 import { findOrigin } from "../sandboxes/origins.ts";
 import { recover } from "../sandboxes/recover.ts";
 import { prepareSpare } from "../sandboxes/sessions.ts";
 import { tick, watchSandboxes } from "../sandboxes/supervise.ts";
 import type { Settings } from "../settings.ts";
+import type { GuestAssets } from "../setup/assets.ts";
 import { announce, lockHome, readAdminKey, withdraw } from "./home.ts";
 import { closeCore, openCore } from "./open.ts";
 import { buildServer } from "./server.ts";
@@ -24,6 +28,8 @@ export interface Daemon {
   apiKey: string;
   core: Core;
   stop(): Promise<void>;
+  /** Resolves, with the daemon closed, if its cluster declares it lost. It should then be started again. */
+  lost: Promise<void>;
 }
 
 export interface DaemonOptions {
@@ -33,7 +39,8 @@ export interface DaemonOptions {
 }
 
 /** So that the first create is as quick as any other. */
-async function prepareDefaultTemplate(core: Core): Promise<void> {
+async function prepareBase(core: Core, assets: GuestAssets | undefined): Promise<void> {
+  if (assets) await installBase(core, { id: assets.baseId, disk: assets.baseDisk, config: assets.baseConfig });
   using lease = core.states.lease();
   prepareSpare(core, await (await findOrigin(core, lease, ADMIN, {})).prepare());
 }
@@ -54,30 +61,48 @@ export async function startDaemon(settings: Settings, options: DaemonOptions = {
   const { home, host, port } = settings;
   const lock = await lockHome(home);
   const stopping = new AbortController();
-  const core = await openCore({ settings, log, clock, stopping: stopping.signal }).catch((error: unknown) => {
-    lock[Symbol.dispose]();
-    throw error;
-  });
+  const { core, assets } = await openCore({ settings, log, clock, stopping: stopping.signal }).catch(
+    (error: unknown) => {
+      lock[Symbol.dispose]();
+      throw error;
+    },
+  );
   const apiKey = settings.apiKey ?? (await readAdminKey(home));
-  const app = await buildServer(core, apiKey);
+  const cluster = await startCluster(core, apiKey);
+  const app = await buildServer(core, apiKey, cluster.link);
 
-  const stop = async (): Promise<void> => {
+  const close = async (): Promise<void> => {
     stopping.abort(new TorporError("unavailable", "The daemon is stopping."));
-    await withdraw(home);
-    await app.close();
-    if (settings.suspendOnStop)
-      await drain(core).catch((err: unknown) => log.error({ err }, "a sandbox was left running"));
-    const running = [...core.live.values()].filter(({ vm }) => vm).length;
-    if (running) log.info({ running }, "Running sandboxes carry on, and the next daemon adopts them.");
+    await Promise.all([withdraw(home), app.close(), cluster.close()]);
     await closeCore(core);
     lock[Symbol.dispose]();
   };
 
+  const stop = async (): Promise<void> => {
+    // A node that stays away is declared lost, so it leaves nothing running.
+    if (settings.suspendOnStop || cluster.link) {
+      await drain(core)
+        .then(() => cluster.leave())
+        .catch((err: unknown) => log.error({ err }, "could not drain this node"));
+    }
+    const running = [...core.live.values()].filter(({ vm }) => vm).length;
+    if (running) log.info({ running }, "Running sandboxes carry on, and the next daemon adopts them.");
+    await close();
+  };
+
+  const lost = cluster.lost.then(() => {
+    log.warn("This node was declared lost. It starts again, and keeps what it holds as snapshots.");
+    // Its VMs are stopped, so whatever is waiting on one must be let go.
+    for (const { vm } of core.live.values()) vm?.disconnect();
+    return close();
+  });
+
   try {
     watchSandboxes(core);
     watchEgress(core);
+    await salvage(core);
     await recover(core);
-    await prepareDefaultTemplate(core).catch(async (err: unknown) => {
+    await prepareBase(core, assets).catch(async (err: unknown) => {
       // Sandboxes that exist must stay within reach, if only so that deleting some can free a full disk.
       if (!(await core.store.db.selectFrom("sandboxes").select("id").limit(1).executeTakeFirst())) throw err;
       log.error({ err }, "could not prepare the default template");
@@ -87,8 +112,10 @@ export async function startDaemon(settings: Settings, options: DaemonOptions = {
       .catch((error: unknown) => {
         throw new Error(`Cannot listen on TORPOR_HOST ${host} and TORPOR_PORT ${port}: ${messageOf(error)}`);
       });
+    core.node.serving = true;
+    await reportIn(core).catch(() => {});
   } catch (error) {
-    await stop();
+    await close();
     throw error;
   }
   const url = localUrl(app.server.address() as AddressInfo);
@@ -96,5 +123,5 @@ export async function startDaemon(settings: Settings, options: DaemonOptions = {
   if (!options.clock) repeat(core, TICK_MS, () => tick(core));
   repeat(core, UPKEEP_MS, () => Promise.all([core.store.maintain(), pruneEvents(core), pruneIdempotencyKeys(core)]));
   core.states.collector.sweep().catch((err: unknown) => log.warn({ err }, "could not look for leftover files"));
-  return { url, apiKey, core, stop };
+  return { url, apiKey, core, stop, lost };
 }

@@ -36,7 +36,7 @@ async function publish(path: string, write: (draft: string) => Promise<void>): P
   await syncPaths([dirname(path)]);
 }
 
-function publishPrivate(path: string, text: string): Promise<void> {
+export function publishPrivate(path: string, text: string): Promise<void> {
   return publish(path, (draft) => writeFile(draft, `${text}\n`, { mode: 0o600 }));
 }
 

@@ -9,7 +9,8 @@ import { TorporError } from "../errors.ts";
 import { removeWorkDir } from "../images/convert/index.ts";
 import { Activities } from "../sandboxes/activity.ts";
 import type { Clock, Core, Signals } from "../sandboxes/core.ts";
-import { failInterruptedImports, installBase } from "../sandboxes/import.ts";
+import { failInterruptedImports } from "../sandboxes/import.ts";
+import { takeLease } from "../sandboxes/nodes.ts";
 import { Queues } from "../sandboxes/queues.ts";
 import { endSession } from "../sandboxes/sessions.ts";
 import type { Settings } from "../settings.ts";
@@ -18,9 +19,10 @@ import { ensureAssets, type GuestAssets } from "../setup/assets.ts";
 import { packageRoot } from "../setup/paths.ts";
 import { Compactor } from "../states/compact.ts";
 import { States } from "../states/states.ts";
-import { openSqlite } from "../store/sqlite.ts";
 import { hostArch } from "../vm/arch.ts";
+import { processorOf } from "../vm/machine.ts";
 import { Spares } from "../vm/spares.ts";
+import { openDatabase } from "./database.ts";
 import { installBoot, keptBoot, makeFolders, readNodeId } from "./home.ts";
 
 export interface OpenOptions {
@@ -42,39 +44,42 @@ async function findAssets({ settings, log }: OpenOptions): Promise<GuestAssets |
 }
 
 /** The caller must hold the home's lock. Nothing is adopted or started yet. */
-export async function openCore(options: OpenOptions): Promise<Core> {
+export async function openCore(options: OpenOptions): Promise<{ core: Core; assets: GuestAssets | undefined }> {
   const { settings, log, clock, stopping } = options;
   const { home } = settings;
   const { accel, reason } = chooseAccel(settings.accel);
-  const store = await openSqlite(join(home, "torpor.db"));
+  const store = await openDatabase(settings, log, stopping);
   makeFolders(home);
   log.info(
     { accel },
     accel === "kvm" ? `Using KVM: ${reason}.` : `Using software emulation, so guests compute slowly: ${reason}.`,
   );
   const assets = await findAssets(options);
-  const states = new States({ home, store, log, worker: join(packageRoot, "dist", "worker.js") });
+  const nodeId = await readNodeId(home);
+  const host = { arch: hostArch(), accel, processor: processorOf(accel) };
+  const states = new States({ home, nodeId, store, log, worker: join(packageRoot, "dist", "worker.js") });
   const signals = new EventEmitter<Signals>();
   setMaxListeners(0, signals, stopping);
   const core: Core = {
     ...{ settings, log, clock, stopping, store, states, signals },
-    node: { id: await readNodeId(home), arch: hostArch(), accel, vmRoot: join(home, "vms"), draining: false },
+    node: { ...host, id: nodeId, epoch: 0, vmRoot: join(home, "vms"), serving: false, draining: false },
     boot: (assets ? await installBoot(home, assets) : keptBoot(home)) as Core["boot"],
     compactor: new Compactor(states, log),
     spares: new Spares(join(home, "vms")),
     queues: new Queues(),
     activities: new Activities(() => clock.now()),
     live: new Map(),
+    finishCopies: async () => {},
   };
   states.collector.onRemoved = (path) => core.spares.dropUsersOf(path);
+  await takeLease(core);
   await store.write(async (tx) => {
     await ensureAdmin(tx, clock.now());
     await applyRates(tx, settings, clock.now());
   });
   await failInterruptedImports(core);
   for (const name of readdirSync(join(home, "tmp"))) await removeWorkDir(join(home, "tmp", name));
-  if (assets) await installBase(core, { id: assets.baseId, disk: assets.baseDisk, config: assets.baseConfig });
-  return core;
+  return { core, assets };
 }
 
 /** Finishes what is under way, and leaves running VMs for the next daemon. */

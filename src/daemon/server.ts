@@ -1,8 +1,11 @@
 /** The one HTTP port, and the adapters that share it. */
+
 import Fastify, { type FastifyBaseLogger, type FastifyInstance, type FastifyReply, LogController } from "fastify";
 import type { App } from "../api/app.ts";
 import { errorBody, explain, MAX_BODY_BYTES } from "../api/failures.ts";
 import { restApi } from "../api/rest.ts";
+import type { Link } from "../cluster/link.ts";
+import { routeInCluster } from "../cluster/router.ts";
 import { dashboardRoutes } from "../dashboard/routes.ts";
 import { e2bApi } from "../e2b/api.ts";
 import { ERROR_STATUS, TorporError } from "../errors.ts";
@@ -13,7 +16,7 @@ function refuse(reply: FastifyReply, error: TorporError): void {
   reply.code(ERROR_STATUS[error.code]).send(errorBody(error));
 }
 
-export async function buildServer(core: Core, adminKey: string): Promise<FastifyInstance> {
+export async function buildServer(core: Core, adminKey: string, link: Link | undefined): Promise<FastifyInstance> {
   const app = Fastify({
     loggerInstance: core.log as FastifyBaseLogger,
     // Paths and queries may hold users' text and tokens.
@@ -25,6 +28,13 @@ export async function buildServer(core: Core, adminKey: string): Promise<Fastify
     routerOptions: { maxParamLength: 2048, ignoreTrailingSlash: true },
     frameworkErrors: (error, request, reply) => refuse(reply, explain(error, request.log)),
   });
+  if (link)
+    routeInCluster(app, {
+      core,
+      link,
+      adminKey,
+      addressee: async ({ headers }) => /^\d+-(sbx[a-z0-9]{16})\./.exec(headers.host ?? "")?.[1],
+    });
   app.setNotFoundHandler(({ method, url }, reply) => {
     refuse(reply, new TorporError("not_found", `There is no ${method} ${url.split("?")[0]}. See /v1/openapi.json.`));
   });

@@ -41,7 +41,7 @@ export function parseChildren(listing: Buffer): Child[] {
   return children;
 }
 
-function inBatches<T>(items: readonly T[]): T[][] {
+export function inBatches<T>(items: readonly T[]): T[][] {
   return Array.from({ length: Math.ceil(items.length / PER_BATCH) }, (_, i) =>
     items.slice(i * PER_BATCH, (i + 1) * PER_BATCH),
   );

@@ -1,6 +1,8 @@
 /** Streams the contents of files in and out of a guest. */
+
 import { randomBytes } from "node:crypto";
 import { posix } from "node:path";
+import { inChunks } from "../chunks.ts";
 import { TorporError } from "../errors.ts";
 import type { FileEntry } from "../schema/files.ts";
 import { ARCHES } from "../vm/arch.ts";
@@ -131,7 +133,8 @@ export async function writeFile(
   const { fd, target, old } = await openDraft(files, absolute);
   const writing: Promise<void>[] = [];
   try {
-    for await (const chunk of inChunks(content)) {
+    // Full frames, since a frame costs the guest about as much as its bytes do.
+    for await (const chunk of inChunks(content, MAX_CHUNK)) {
       writing.push(ahead(guest.write(what, fd, chunk)));
       if (writing.length >= WINDOW) await writing.shift();
     }
@@ -152,21 +155,4 @@ export async function writeFile(
   } finally {
     guest.close(fd);
   }
-}
-
-/** Regroups bytes into full frames, since each frame costs the guest about as much as its bytes do. */
-async function* inChunks(content: AsyncIterable<Uint8Array> | Iterable<Uint8Array>): AsyncGenerator<Buffer> {
-  let parts: Uint8Array[] = [];
-  let held = 0;
-  for await (let part of content) {
-    while (held + part.length >= MAX_CHUNK) {
-      yield Buffer.concat([...parts, part], MAX_CHUNK);
-      part = part.subarray(MAX_CHUNK - held);
-      parts = [];
-      held = 0;
-    }
-    parts.push(part);
-    held += part.length;
-  }
-  if (held) yield Buffer.concat(parts);
 }

@@ -7,7 +7,7 @@ import type { Compactor } from "../states/compact.ts";
 import type { States } from "../states/states.ts";
 import type { Store } from "../store/store.ts";
 import type { SandboxRow } from "../store/tables.ts";
-import type { Accel, Arch } from "../vm/arch.ts";
+import type { Host } from "../vm/machine.ts";
 import type { Spares } from "../vm/spares.ts";
 import type { Vm } from "../vm/vm.ts";
 import type { Activities } from "./activity.ts";
@@ -41,7 +41,7 @@ export interface Core {
   settings: Settings;
   clock: Clock;
   log: Logger;
-  node: { id: string; arch: Arch; accel: Accel; vmRoot: string; draining: boolean };
+  node: Host & { id: string; epoch: number; vmRoot: string; serving: boolean; draining: boolean };
   /** What a template boots. */
   boot: { id: string; kernel: string; initramfs: string };
   store: Store;
@@ -52,6 +52,8 @@ export interface Core {
   activities: Activities;
   live: Map<string, Live>;
   signals: EventEmitter<Signals>;
+  /** Resolves once all of this node's saved state is also in S3, if there is one. */
+  finishCopies(): Promise<void>;
   /** Aborts when the daemon stops. */
   stopping: AbortSignal;
 }

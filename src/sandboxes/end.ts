@@ -5,7 +5,7 @@ import { fromJson, type SandboxRow, toJson } from "../store/tables.ts";
 import type { VmDirectory } from "../vm/directory.ts";
 import { capture, carryOn } from "./capture.ts";
 import type { Core } from "./core.ts";
-import { crashHolder, isWriter, publishVolumes, readLoadedState } from "./own-state.ts";
+import { crashHolder, isWriter, publishVolumes, readLoadedState, replicaHolder } from "./own-state.ts";
 import { change, readRow, refusal, SETTLED } from "./records.ts";
 import { AUTOMATIC, addSaved, removeAutomatic } from "./saved.ts";
 import { endSession } from "./sessions.ts";
@@ -14,8 +14,7 @@ type Ender = NonNullable<SandboxRow["terminatedBy"]>;
 
 /** Lets go of all that the sandbox holds in the database. */
 export async function release(core: Core, tx: Tx, row: SandboxRow): Promise<void> {
-  await core.states.drop(tx, row.id);
-  await core.states.drop(tx, crashHolder(row.id));
+  for (const holder of [row.id, crashHolder(row.id), replicaHolder(row.id)]) await core.states.drop(tx, holder);
   await removeAutomatic(core, tx, row.id, AUTOMATIC);
   for (const { volumeId } of fromJson(row.volumes)) {
     if (volumeId)

@@ -1,10 +1,12 @@
 /** Reading sandboxes. None of this wakes one or counts as its activity. */
+import type { Expression, ExpressionBuilder, SqlBool } from "kysely";
 import { type Actor, notFound, referredTo, visibleTo } from "../accounts/actor.ts";
 import type { Page } from "../schema/basics.ts";
 import type { ListSandboxes, Sandbox } from "../schema/sandboxes.ts";
+import { whollyCopied } from "../states/copies.ts";
 import { writtenDiskBytes } from "../states/save.ts";
 import { type Paging, readPage } from "../store/paging.ts";
-import { fromJson, type SandboxRow } from "../store/tables.ts";
+import { fromJson, type SandboxRow, type Tables } from "../store/tables.ts";
 import type { Core } from "./core.ts";
 
 /** A name means the sandbox that has it now, or else the last one that had it. */
@@ -21,16 +23,15 @@ export async function findSandbox(core: Core, actor: Actor, reference: string): 
 export interface SandboxFilter extends Paging, Pick<ListSandboxes, "status" | "accountId"> {
   /** A value of undefined matches any. */
   labels?: [key: string, value: string | undefined][];
-  image?: string | undefined;
-  createdAfter?: number | undefined;
+  /** A further condition, for an adapter whose filters are its own. */
+  where?: (row: ExpressionBuilder<Tables, "sandboxes">) => Expression<SqlBool>;
 }
 
 export function listSandboxes(core: Core, actor: Actor, filter: SandboxFilter): Promise<Page<SandboxRow>> {
   let query = visibleTo(actor, core.store.db.selectFrom("sandboxes").selectAll());
   query = filter.status?.length ? query.where("status", "in", filter.status) : query.where("terminatedBy", "is", null);
   if (filter.accountId) query = query.where("accountId", "=", filter.accountId);
-  if (filter.image) query = query.where("image", "=", filter.image);
-  if (filter.createdAfter !== undefined) query = query.where("createdAt", ">=", filter.createdAfter);
+  if (filter.where) query = query.where(filter.where);
   for (const [key, value] of filter.labels ?? []) {
     query = query.where(({ exists, selectFrom }) => {
       const label = selectFrom("labels")
@@ -58,6 +59,11 @@ export function toTimestamp(ms: number | null): string | null {
 
 export async function present(core: Core, rows: SandboxRow[]): Promise<Sandbox[]> {
   const stored = await core.states.exclusiveBytes(rows.map(({ id }) => id));
+  const paused = core.settings.s3Url ? rows.filter(({ status }) => status === "PAUSED") : [];
+  const replicated = await whollyCopied(
+    core.store.db,
+    paused.map(({ id }) => id),
+  );
   const now = core.clock.now();
   return rows.map((row) => {
     const vm = core.live.get(row.id)?.vm;
@@ -86,7 +92,7 @@ export async function present(core: Core, rows: SandboxRow[]): Promise<Sandbox[]
       volumes: fromJson(row.volumes).map(({ volumeId, ...mount }) => ({ ...mount, copy: volumeId === null })),
       parentId: row.parentId,
       storedBytes: (stored.get(row.id) ?? 0) + (vm ? writtenDiskBytes(vm.directory, diskCount(row)) : 0),
-      replicated: false,
+      replicated: replicated.has(row.id),
       nodeId: row.nodeId,
       createdAt: toTimestamp(row.createdAt),
       statusSince: toTimestamp(row.statusSince),

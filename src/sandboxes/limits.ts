@@ -96,6 +96,16 @@ export async function memoryShortage(
   return new MemoryShortage(`${free} MiB would be left, and TORPOR_MIN_FREE_MEMORY_MIB is ${minFreeMemoryMib}`);
 }
 
+/** How many more VMs this node's free memory and disk allow. */
+export function roomForVms(core: Core): number {
+  const memory = freemem() - core.settings.minFreeMemoryMib * MIB;
+  return Math.max(0, Math.floor(Math.min(memory, freeDiskBytes(core) - reservedDiskBytes(core)) / STARTING_VM_BYTES));
+}
+
+function reservedDiskBytes(core: Core): number {
+  return core.activities.total((activity) => activity.unsavedBytes) + core.settings.minFreeDiskMib * MIB;
+}
+
 export function freeDiskBytes(core: Core): number {
   const { bavail, bsize } = statfsSync(core.settings.home);
   return bavail * bsize;
@@ -103,7 +113,7 @@ export function freeDiskBytes(core: Core): number {
 
 /** The disk must always have room to save every running sandbox. */
 export function diskShortage(core: Core, more: number): TorporError | undefined {
-  const reserved = core.activities.total((activity) => activity.unsavedBytes) + core.settings.minFreeDiskMib * MIB;
+  const reserved = reservedDiskBytes(core);
   const free = freeDiskBytes(core);
   if (free >= reserved + more) return undefined;
   const [have, need] = [free, reserved + more].map((bytes) => Math.round(bytes / MIB));

@@ -23,6 +23,11 @@ export function crashHolder(id: string): string {
   return `${id}:crash`;
 }
 
+/** The newest of its states that is wholly in S3, kept until a newer one is. */
+export function replicaHolder(id: string): string {
+  return `${id}:replica`;
+}
+
 export function isWriter(volume: MountedVolume): volume is MountedVolume & { volumeId: string } {
   return volume.volumeId !== null && !volume.readOnly;
 }

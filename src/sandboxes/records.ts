@@ -28,6 +28,12 @@ export async function readRow(db: Db, id: string): Promise<SandboxRow> {
   return row;
 }
 
+/** Only its owner acts on a sandbox. Another node takes one over only while it has no VM. */
+export function requireHere(core: Core, row: SandboxRow): SandboxRow {
+  if (row.nodeId === core.node.id || row.status === "TERMINATED") return row;
+  throw new TorporError("unavailable", `Sandbox ${row.id} has moved to node ${row.nodeId}. Try again.`);
+}
+
 export async function change(
   core: Core,
   tx: Tx,
@@ -35,7 +41,7 @@ export async function change(
   patch: Partial<SandboxRow>,
   happening?: Happening,
 ): Promise<SandboxRow> {
-  const before = await readRow(tx, id);
+  const before = requireHere(core, await readRow(tx, id));
   const { status = before.status } = patch;
   const now = core.clock.now();
   let changes = patch;

@@ -62,7 +62,9 @@ export async function resumeNow(core: Core, before: SandboxRow, options: ResumeO
     const state = isLoadable(chosen) ? chosen : await withFreshKernel(core, lease, chosen, before);
     const recovering = before.status === "ERROR";
     const afresh = recovering || state.memory.mounted < state.disks.length;
-    if (afresh) endSession(core, id, new TorporError("conflict", `Sandbox ${id} was restarted.`));
+    // A session that was held here is stale if the sandbox has run on another node since.
+    const stale = afresh || core.live.get(id)?.row.statusSince !== before.statusSince;
+    if (stale) endSession(core, id, new TorporError("conflict", `Sandbox ${id} was restarted.`));
 
     const session = core.live.get(id)?.guest;
     const identity: Identity | undefined = afresh ? { id, reason: "recover", parentId: before.parentId } : undefined;

@@ -60,6 +60,7 @@ export async function addSaved(
   sandbox: SandboxRow,
   { type, kind, name = null, ttlSecs }: Pick<SavedRow, "type" | "kind"> & TakeSaved,
   state: Manifest,
+  heritage = heritageOf(sandbox),
 ): Promise<SavedRow> {
   const isSnapshot = type === "snapshot";
   const kept = isSnapshot ? state : filesOnly(state.disks.slice(0, 1), state.defaults);
@@ -71,7 +72,7 @@ export async function addSaved(
     kind,
     accountId,
     sandboxId,
-    heritage: toJson({ ...heritageOf(sandbox), ...(!isSnapshot && { volumes: [] }) }),
+    heritage: toJson({ ...heritage, ...(!isSnapshot && { volumes: [] }) }),
     sizeBytes: ownBytes(kept),
     createdAt: core.clock.now(),
     expiresAt: expiry(core, ttlSecs),

@@ -30,10 +30,6 @@ const WARM_UP = "ls -l / | cat; sleep 0; env; python3 -c 'import json, os, subpr
 
 const usedAt = new Map<string, number>();
 
-function prefix(core: Core): string {
-  return `template:${core.node.id}:`;
-}
-
 /** Gives the stored template, after building it if it is missing or damaged. */
 async function cached(
   core: Core,
@@ -42,7 +38,7 @@ async function cached(
   build: () => Promise<Loadable>,
 ): Promise<Loadable> {
   const key = hash("sha256", JSON.stringify([REVISION, core.boot.id, machine])).slice(0, 16);
-  const holder = `${prefix(core)}${source}:${key}`;
+  const holder = `template:${source}:${key}`;
   usedAt.set(holder, Date.now());
   const stored = async (): Promise<Loadable | undefined> => {
     const template = await lease.read(holder);
@@ -58,7 +54,7 @@ async function cached(
       const template = (await stored()) ?? asShared(await build());
       await core.store.write(async (tx) => {
         await core.states.put(tx, { holder, accountId: null }, template);
-        const all = await templateHolders(core, tx, "");
+        const all = await templateHolders(tx, "");
         all.sort((a, b) => (usedAt.get(b) ?? 0) - (usedAt.get(a) ?? 0));
         for (const unused of all.slice(MAX_TEMPLATES)) await core.states.drop(tx, unused);
       });
@@ -67,14 +63,14 @@ async function cached(
   );
 }
 
-async function templateHolders(core: Core, tx: Tx, source: string): Promise<string[]> {
-  const from = `${prefix(core)}${source}`;
+async function templateHolders(tx: Tx, source: string): Promise<string[]> {
+  const from = `template:${source}`;
   const rows = await tx.selectFrom("states").select("holder").where("holder", "like", `${from}%`).execute();
   return rows.map(({ holder }) => holder);
 }
 
 export async function dropTemplates(core: Core, tx: Tx, imageId: string): Promise<void> {
-  for (const holder of await templateHolders(core, tx, imageId)) await core.states.drop(tx, holder);
+  for (const holder of await templateHolders(tx, imageId)) await core.states.drop(tx, holder);
 }
 
 async function saveTemplate(core: Core, lease: Lease, running: Running, from: Loadable): Promise<Loadable> {
@@ -110,7 +106,7 @@ async function bootKernel(core: Core, lease: Lease, machine: Machine): Promise<L
 }
 
 function machineOf(core: Core, shape: Shape): Machine {
-  return newMachine(core.node.arch, core.node.accel, shape);
+  return newMachine(core.node, shape);
 }
 
 /** A state that has only files, under a kernel that mounts them when it is loaded. */

@@ -1,11 +1,12 @@
 /** How anything reaches the inside of a sandbox. */
+import { TorporError } from "../errors.ts";
 import type { Guest } from "../guest/guest.ts";
 import type { AwakeReason } from "../schema/sandboxes.ts";
 import type { Core } from "./core.ts";
 import { readLoadedState } from "./own-state.ts";
-import { readRow, refusal, wakesOnUse } from "./records.ts";
+import { readRow, refusal, requireHere, wakesOnUse } from "./records.ts";
 import { resumeNow } from "./resume.ts";
-import { install, reconnect, runningOf } from "./sessions.ts";
+import { endSession, install, reconnect, runningOf } from "./sessions.ts";
 
 /** Holds the sandbox awake until disposed. The guest stays usable after that, and wakes the sandbox when it is used. */
 export interface Use extends Disposable {
@@ -34,6 +35,9 @@ export async function use(core: Core, id: string, reason: AwakeReason): Promise<
 
 async function awaken(core: Core, id: string): Promise<Guest> {
   let row = await readRow(core.store.db, id);
+  if (row.nodeId !== core.node.id)
+    endSession(core, id, new TorporError("unavailable", `Sandbox ${id} has moved to another node.`));
+  requireHere(core, row);
   if (wakesOnUse(row)) row = await resumeNow(core, row, { cause: "wake" });
   if (row.status !== "RUNNING") throw refusal(row);
   const { vm, guest } = runningOf(core, id);

@@ -1,4 +1,5 @@
-import { chmodSync, statSync, utimesSync } from "node:fs";
+import { chmodSync, existsSync, renameSync, statSync, utimesSync } from "node:fs";
+import { rm } from "node:fs/promises";
 import { join } from "node:path";
 import { LRUCache } from "lru-cache";
 import { TorporError } from "../errors.ts";
@@ -14,6 +15,9 @@ const SMALL_BYTES = 8 * 2 ** 20;
 /** The immutable files of saved states. */
 export class Blobs {
   readonly directory: string;
+  /** Writes a file that is not on this node to `path`, from one place after another, and yields after each. */
+  fetch: (blob: Blob, path: string) => AsyncIterable<void> | never[] = () => [];
+  readonly #fetching = new Map<string, Promise<void>>();
   readonly #quick: Pool;
   readonly #bulk: Pool;
   /** Large files that this process wrote or has read in full. */
@@ -48,17 +52,14 @@ export class Blobs {
    * Throws `state_damaged` unless the file is as it was sealed. So that a resume costs what changed, a large file is
    * read in full only the first time this process uses it, and again if anything has written to it since.
    */
-  async verify(blob: Blob, memoryBytes?: number): Promise<void> {
+  async verify(blob: Blob): Promise<void> {
     const path = this.path(blob);
-    const stat = statSync(path, { throwIfNoEntry: false });
-    if (!stat) throw new TorporError("resume_failed", `The saved file ${blob.id} is missing from the daemon's home.`);
+    await this.bring(blob);
+    const stat = statSync(path);
     const touched = stat.mtimeMs !== SEALED_AT_SECS * 1000;
-    const pool = this.#poolFor(blob.size);
-    const read = (): Promise<boolean> =>
-      memoryBytes
-        ? pool.run("verifyMemory", path, memoryBytes, blob.crc, touched)
-        : pool.run("checksum", path).then((crc) => crc === blob.crc);
-    const intact = stat.size === blob.size && ((!touched && this.#trusted.get(blob.id)) || read());
+
+    const intact =
+      stat.size === blob.size && ((!touched && this.#trusted.get(blob.id)) || this.#matches(blob, path, touched));
     if (intact && blob.size > SMALL_BYTES) this.#trusted.set(blob.id, intact);
     try {
       const fault = stat.size === blob.size ? "fails its checksum" : `has ${stat.size} of its ${blob.size} bytes`;
@@ -68,6 +69,49 @@ export class Blobs {
       throw error;
     }
     if (touched) utimesSync(path, SEALED_AT_SECS, SEALED_AT_SECS);
+  }
+
+  has(id: string): boolean {
+    return existsSync(this.path(id));
+  }
+
+  /** Makes sure that the file is on this node. A copy gets its name only once it has passed its checksum. */
+  async bring(blob: Blob): Promise<void> {
+    if (this.has(blob.id) && !this.#fetching.has(blob.id)) return;
+    const fetching = this.#fetching.get(blob.id) ?? this.#download(blob).finally(() => this.#fetching.delete(blob.id));
+    this.#fetching.set(blob.id, fetching);
+    await fetching;
+  }
+
+  async #download(blob: Blob): Promise<void> {
+    const draft = join(this.directory, "..", "tmp", blob.id);
+    try {
+      let failure = new TorporError(
+        "resume_failed",
+        `The saved file ${blob.id} is missing, and no copy of it is within reach.`,
+      );
+      for await (const _ of this.fetch(blob, draft)) {
+        if (statSync(draft).size === blob.size && (await this.#matches(blob, draft, false))) {
+          await syncPaths([draft]);
+          renameSync(draft, this.path(blob));
+          return void (await this.seal(blob.id, blob.crc));
+        }
+        failure = new TorporError(
+          "state_damaged",
+          `The saved state is damaged: the copy of ${blob.id} fails its checksum.`,
+        );
+      }
+      throw failure;
+    } finally {
+      await rm(draft, { force: true });
+    }
+  }
+
+  async #matches({ size, crc, memoryBytes }: Blob, path: string, touched: boolean): Promise<boolean> {
+    const pool = this.#poolFor(size);
+    return memoryBytes
+      ? pool.run("verifyMemory", path, memoryBytes, crc, touched)
+      : (await pool.run("checksum", path)) === crc;
   }
 
   #poolFor(size: number): Pool {

@@ -1,3 +1,4 @@
+import { rmSync } from "node:fs";
 import { readdir, rm } from "node:fs/promises";
 import type { Logger } from "pino";
 import { newId } from "../ids.ts";
@@ -76,7 +77,12 @@ export class Collector {
     this.#timer ??= setTimeout(() => this.collect(), DELAY_MS).unref();
   }
 
-  /** Also finds what a crash left behind. */
+  /** Deletes a file that is still wanted but can be fetched again, unless an operation is using it. */
+  evict(id: string): void {
+    if (!this.#pins.has(id)) rmSync(this.#blobs.path(id), { force: true });
+  }
+
+  /** Also finds what a crash left behind, and what other nodes have let go of. */
   async sweep(): Promise<void> {
     this.suspect(await readdir(this.#blobs.directory));
     await this.collect();

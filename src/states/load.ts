@@ -1,7 +1,7 @@
 /** Turns a saved state into a running VM. */
 import type { Spares } from "../vm/spares.ts";
 import type { DiskStack, Vm, VmSpec } from "../vm/vm.ts";
-import type { Disk, Loadable, Manifest, Memory } from "./manifest.ts";
+import { blobsOf, type Disk, type Loadable, type Manifest, type Memory } from "./manifest.ts";
 import { allDone, MIB, mappedMemory } from "./save.ts";
 import type { States } from "./states.ts";
 
@@ -9,16 +9,8 @@ export function specOf(states: States, { machine, base }: Pick<Memory, "machine"
   return { machine, memoryFile: states.blobs.path(base) };
 }
 
-async function verifyMemory({ blobs }: States, { machine, base, delta }: Memory): Promise<void> {
-  await allDone([blobs.verify(base, machine.memoryMiB * MIB), blobs.verify(delta)]);
-}
-
-async function verifyDisks({ blobs }: States, disks: readonly Disk[]): Promise<void> {
-  await allDone(disks.flatMap(({ layers }) => layers.map((layer) => blobs.verify(layer))));
-}
-
-export async function verifyState(states: States, { memory, disks }: Manifest): Promise<void> {
-  await allDone([memory && verifyMemory(states, memory), verifyDisks(states, disks)]);
+export async function verifyState({ blobs }: States, state: Manifest): Promise<void> {
+  await allDone(blobsOf(state).map((blob) => blobs.verify(blob)));
 }
 
 export function stacksOf(states: States, disks: readonly Disk[]): Promise<DiskStack[]> {
@@ -31,20 +23,29 @@ export function stacksOf(states: States, disks: readonly Disk[]): Promise<DiskSt
 }
 
 /** The guest's kernel runs when this returns. Its processes stay frozen if the state is clean. */
-export async function loadVm(states: States, spares: Spares, { memory, disks }: Loadable): Promise<Vm> {
+export async function loadVm(states: States, spares: Spares, state: Loadable): Promise<Vm> {
+  const { memory, disks } = state;
+  const { blobs } = states;
+  await allDone(blobsOf(state).map((blob) => blobs.bring(blob)));
   const taking = spares.take(specOf(states, memory));
+  const applyDelta = async (): Promise<Uint8Array> => {
+    const [vm] = await allDone([taking, blobs.verify(memory.delta)]);
+    const pool = memory.delta.size > 32 * MIB ? states.bulk : states.quick;
+    return pool.run(
+      "applyDelta",
+      blobs.path(memory.delta),
+      memory.delta.size,
+      mappedMemory(vm, memory.machine.memoryMiB),
+    );
+  };
   try {
-    const [devices] = await allDone([
-      allDone([verifyMemory(states, memory), taking]).then(([, vm]) => {
-        const pool = memory.delta.size > 32 * MIB ? states.bulk : states.quick;
-        const target = mappedMemory(vm, memory.machine.memoryMiB);
-        return pool.run("applyDelta", states.blobs.path(memory.delta), memory.delta.size, target);
-      }),
-      allDone([verifyDisks(states, disks), taking, stacksOf(states, disks)]).then(([, vm, stacks]) =>
-        vm.attachDisks(stacks),
-      ),
+    // QEMU opens the layers while they are being checked, and nothing runs until they have been.
+    const [, devices, vm] = await allDone([
+      allDone(blobsOf(state).map((blob) => blob.id !== memory.delta.id && blobs.verify(blob))),
+      applyDelta(),
+      taking,
+      stacksOf(states, disks).then(async (stacks) => (await taking).attachDisks(stacks)),
     ]);
-    const vm = await taking;
     await vm.load(devices);
     return vm;
   } catch (error) {
@@ -52,6 +53,8 @@ export async function loadVm(states: States, spares: Spares, { memory, disks }: 
       (vm) => vm.destroy(),
       () => {},
     );
+    // Damage is what to report, even if QEMU tripped over it first.
+    await verifyState(states, state);
     throw error;
   }
 }

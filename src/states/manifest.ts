@@ -13,6 +13,8 @@ export interface Blob {
   crc: number;
   /** What it takes on disk. */
   bytes: number;
+  /** Set for a memory file: the size of the memory that it holds. */
+  memoryBytes?: number;
   /** Part of an image or its template, so it is never merged and nobody is billed for it. */
   shared?: true;
 }

@@ -3,7 +3,7 @@
  * its pages are not zero, and its CRC-32. These calls block, so they run in a worker.
  */
 import { crc32 } from "node:zlib";
-import { differing, File, PAGE, pageCount, pieces, type Runs } from "./pages.ts";
+import { differing, File, PAGE, pieces, type Runs } from "./pages.ts";
 
 export const BLOCK_PAGES = 256;
 export const BLOCK_BYTES = BLOCK_PAGES * PAGE;
@@ -20,6 +20,19 @@ export function readTable(path: string, memoryBytes: number): Buffer {
   const table = Buffer.alloc(tableBytes(memoryBytes));
   file.read(table, memoryBytes);
   return table;
+}
+
+export function filledBlocks(table: Buffer): number[] {
+  const indexes = Array.from({ length: Math.floor(table.length / ENTRY_BYTES) }, (_, index) => index);
+  return indexes.filter((index) => table.readUInt32LE(index * ENTRY_BYTES) > 0);
+}
+
+/** The stretches of a block that are not zero, which are all that is ever written. */
+export function usedParts(bytes: Buffer): { at: number; bytes: Buffer }[] {
+  return [...pieces(differing(bytes, zeros), BLOCK_PAGES)].map(([page, count]) => ({
+    at: page * PAGE,
+    bytes: bytes.subarray(page * PAGE, (page + count) * PAGE),
+  }));
 }
 
 /** Pages to lay over a memory file: from a process at their own addresses, or from a delta file one after another. */
@@ -60,11 +73,12 @@ export function writeMemory(base: string, overlay: Overlay, memoryBytes: number,
       else if (!readBlock(under, index, entry)) throw new Error("the memory file that it builds on is damaged");
     }
     for (const { at, bytes, from } of patch) over.read(block.subarray(at, at + bytes), from);
-    const used = differing(block, zeros);
-    for (const [page, count] of pieces(used, BLOCK_PAGES)) {
-      file.write(block.subarray(page * PAGE, (page + count) * PAGE), index * BLOCK_BYTES + page * PAGE);
-    }
-    entry.writeUInt32LE(pageCount(used), 0);
+    const used = usedParts(block);
+    for (const { at, bytes } of used) file.write(bytes, index * BLOCK_BYTES + at);
+    entry.writeUInt32LE(
+      used.reduce((pages, { bytes }) => pages + bytes.length / PAGE, 0),
+      0,
+    );
     entry.writeUInt32LE(crc32(block), 4);
     file.write(entry, memoryBytes + index * ENTRY_BYTES);
   }

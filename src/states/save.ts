@@ -49,7 +49,8 @@ export async function writeMemoryFile(
     );
     await allDone([allDone(writing), syncWhile(path, Promise.allSettled(writing))]);
   }
-  return states.blobs.seal(id, await states.quick.run("checksumTable", path, bytes));
+  const crc = await states.quick.run("checksumTable", path, bytes);
+  return { ...(await states.blobs.seal(id, crc)), memoryBytes: bytes };
 }
 
 /** Lets the disk work while the file is still being written. */

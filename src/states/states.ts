@@ -20,6 +20,7 @@ export interface Holder {
 /** Saved states: their files on disk, and in the database, who needs which. */
 export class States {
   readonly home: string;
+  readonly nodeId: string;
   readonly store: Store;
   readonly blobs: Blobs;
   readonly collector: Collector;
@@ -27,6 +28,8 @@ export class States {
   readonly quick: Pool;
   readonly bulk: Pool;
   readonly hostPageBytes = Number(execFileSync("getconf", ["PAGESIZE"]));
+  /** Called after each commit that stored a state. */
+  onPut: () => void = () => {};
   readonly #blanks = new LRUCache<number, Buffer>({
     max: 32,
     fetchMethod: async (sizeGiB) => {
@@ -36,7 +39,14 @@ export class States {
     ignoreFetchAbort: true,
   });
 
-  constructor({ home, store, log, worker }: { home: string; store: Store; log: Logger; worker: string }) {
+  constructor({
+    home,
+    nodeId,
+    store,
+    log,
+    worker,
+  }: { home: string; nodeId: string; store: Store; log: Logger; worker: string }) {
+    this.nodeId = nodeId;
     this.home = home;
     this.store = store;
     this.quick = new Pool(worker, 2);
@@ -57,11 +67,11 @@ export class States {
   /** Replaces the holder's state. The files must be sealed, and kept by a lease. */
   async put(tx: Tx, { holder, owner = holder, accountId }: Holder, manifest: Manifest): Promise<void> {
     const blobs = blobsOf(manifest);
-    const json = JSON.stringify(manifest);
+    const state = { manifest: JSON.stringify(manifest), nodeId: this.nodeId };
     await tx
       .insertInto("states")
-      .values({ holder, manifest: json })
-      .onConflict((conflict) => conflict.column("holder").doUpdateSet({ manifest: json }))
+      .values({ holder, ...state })
+      .onConflict((conflict) => conflict.column("holder").doUpdateSet(state))
       .execute();
     await this.#unrefer(tx, holder, new Set(blobs.map(({ id }) => id)));
     const refs = blobs.map(({ id, bytes, shared }) => ({
@@ -72,6 +82,7 @@ export class States {
       bytes,
     }));
     await tx.insertInto("blobRefs").values(refs).execute();
+    afterCommit(tx, this.onPut);
   }
 
   async drop(tx: Tx, holder: string): Promise<void> {
@@ -87,6 +98,8 @@ export class States {
         .innerJoin("states", "states.holder", "blobRefs.holder")
         .select(["states.holder", "owner", "accountId", "manifest"])
         .where("blobId", "=", blobId)
+        // The new files are only here, and another node's states must not come to depend on this one.
+        .where("nodeId", "=", this.nodeId)
         .execute();
       for (const { manifest, ...holder } of rows) {
         const edited = edit(parseManifest(manifest));

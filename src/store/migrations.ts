@@ -55,7 +55,7 @@ const MIGRATIONS: ((engine: Engine) => string)[] = [
       "volumeId" text not null, "sandboxId" text not null, "readOnly" integer not null,
       primary key ("volumeId", "sandboxId")) ${clustered};
 
-    create table "states" ("holder" text primary key, "manifest" text not null);
+    create table "states" ("holder" text primary key, "manifest" text not null, "nodeId" text not null);
     create table "blobRefs" (
       "holder" text not null, "blobId" text not null, "owner" text not null, "accountId" text,
       "bytes" bigint not null, primary key ("holder", "blobId")) ${clustered};
@@ -75,7 +75,20 @@ const MIGRATIONS: ((engine: Engine) => string)[] = [
       "cause" text not null, "detail" text not null, "at" bigint not null);
     create index "eventsBySandbox" on "events" ("sandboxId", "id");
     create table "idempotency" (
-      "key" text primary key, "fingerprint" text not null, "response" text, "createdAt" bigint not null)`;
+      "key" text primary key, "nodeId" text not null, "fingerprint" text not null, "response" text,
+      "createdAt" bigint not null);
+
+    create table "nodes" (
+      "id" text primary key, "url" text, "status" text not null, "epoch" integer not null, "arch" text not null,
+      "accel" text not null, "processor" text not null, "memoryMiB" integer not null, "maxMemoryMiB" integer,
+      "freeMemoryMiB" integer not null, "freeDiskBytes" bigint not null, "room" integer not null,
+      "seenAt" bigint not null);
+    create table "copies" (
+      "key" text primary key, "blobId" text not null, "complete" integer not null, "createdAt" bigint not null,
+      "unwantedSince" bigint);
+    create index "copiesByBlob" on "copies" ("blobId");
+    create table "salvage" (
+      "sandboxId" text primary key, "nodeId" text not null, "vmId" text, "heritage" text not null)`;
   },
 ];
 

@@ -1,7 +1,7 @@
 import { rmSync, statSync } from "node:fs";
 import { rm, writeFile } from "node:fs/promises";
 import Database from "better-sqlite3";
-import { Kysely, SqliteDialect } from "kysely";
+import { Kysely, SqliteDialect, sql } from "kysely";
 import { LRUCache } from "lru-cache";
 import { TorporError } from "../errors.ts";
 import { migrate, readVersion } from "./migrations.ts";
@@ -42,6 +42,9 @@ export async function openSqlite(path: string): Promise<Store> {
 
   const store: Store = {
     db,
+    now: sql<number>`cast(unixepoch('subsec') * 1000 as integer)`,
+    // The home's lock already keeps a second daemon out.
+    fence: () => {},
     async write<T>(work: (tx: Tx) => Promise<T>, { durable = true }: WriteOptions = {}): Promise<T> {
       for (let lastTry = false; ; lastTry = true) {
         try {

@@ -1,4 +1,4 @@
-import type { Kysely, Transaction } from "kysely";
+import type { Kysely, RawBuilder, Transaction } from "kysely";
 import type { Tables } from "./tables.ts";
 
 export type Db = Kysely<Tables>;
@@ -14,6 +14,10 @@ export interface Store {
   readonly db: Db;
   /** Writes happen one at a time. `work` may run twice, so it touches nothing but the database. */
   write<T>(work: (tx: Tx) => Promise<T>, options?: WriteOptions): Promise<T>;
+  /** The time by the database's clock, in milliseconds since 1970, which leases go by. */
+  readonly now: RawBuilder<number>;
+  /** From here on, a write fails unless the node still has this fencing number. */
+  fence(node: { id: string; epoch: number }): void;
   /** Occasional upkeep. */
   maintain(): Promise<void>;
   close(): Promise<void>;
@@ -25,12 +29,32 @@ export function afterCommit(tx: Tx, effect: () => void): void {
   effectsOf.get(tx)?.push(effect);
 }
 
-export async function transact<T>(db: Db, work: (tx: Tx) => Promise<T>): Promise<T> {
+/** Calls `work` in a transaction. `committedAnyway` tells whether one whose commit failed went through all the same. */
+export async function transact<T>(
+  db: Db,
+  work: (tx: Tx) => Promise<T>,
+  committedAnyway: () => Promise<boolean> = async () => false,
+): Promise<T> {
   const effects: (() => void)[] = [];
-  const result = await db.transaction().execute((tx) => {
-    effectsOf.set(tx, effects);
-    return work(tx);
-  });
+  let done: { result: T } | undefined;
+  try {
+    await db.transaction().execute(async (tx) => {
+      effectsOf.set(tx, effects);
+      done = { result: await work(tx) };
+    });
+  } catch (error) {
+    if (!done || !(await committedAnyway())) throw error;
+  }
   for (const effect of effects) effect();
-  return result;
+  return done?.result as T;
+}
+
+/** A value that is made once and then shared by all who use the database. */
+export function sharedValue(store: Store, key: string, make: () => string): Promise<string> {
+  return store.write(async (tx) => {
+    const found = await tx.selectFrom("meta").select("value").where("key", "=", key).executeTakeFirst();
+    const value = found?.value ?? make();
+    if (!found) await tx.insertInto("meta").values({ key, value }).execute();
+    return value;
+  });
 }

@@ -1,8 +1,10 @@
 /** The database's rows. Times are milliseconds since 1970, and booleans are 0 or 1. */
+
 import type { Generated } from "kysely";
 import type { Limits } from "../schema/accounts.ts";
 import type { Event } from "../schema/events.ts";
 import type { EgressPolicy } from "../schema/network.ts";
+import type { Node } from "../schema/nodes.ts";
 import type { Sandbox } from "../schema/sandboxes.ts";
 import type { Checkpoint, Image, Snapshot } from "../schema/saved.ts";
 
@@ -125,6 +127,18 @@ export interface EventRow extends Pick<Event, "type" | "accountId" | "sandboxId"
   at: number;
 }
 
+export interface NodeRow extends Omit<Node, "running" | "paused" | "seenAt"> {
+  /** The fencing number. It rises each time the node starts or is lost, and every write checks it. */
+  epoch: number;
+  /** Memory that was saved under KVM carries on only on the same kind of processor. */
+  processor: string;
+  maxMemoryMiB: number | null;
+  /** How many more VMs its free memory and disk allow. */
+  room: number;
+  /** By the database's clock. */
+  seenAt: number;
+}
+
 export interface Tables {
   meta: { key: string; value: string };
   accounts: AccountRow;
@@ -136,10 +150,20 @@ export interface Tables {
   volumes: VolumeRow;
   mounts: { volumeId: string; sandboxId: string; readOnly: Bit };
   /** The saved state that each sandbox, snapshot, checkpoint, image, volume or template stands for. */
-  states: { holder: string; manifest: string };
+  states: {
+    holder: string;
+    manifest: string;
+    /** Each of its files is on this node, or else in S3. */
+    nodeId: string;
+  };
+  nodes: NodeRow;
+  /** Each upload has a key of its own, so that deleting an old copy can never hit a new one. */
+  copies: { key: string; blobId: string; complete: Bit; createdAt: number; unwantedSince: number | null };
+  /** What a lost node may still hold of a sandbox that has ended, to be kept if the node returns. */
+  salvage: { sandboxId: string; nodeId: string; vmId: string | null; heritage: Json<Heritage> };
   /** Which files each state needs. `owner` is whose `storedBytes` they may count towards. */
   blobRefs: { holder: string; blobId: string; owner: string; accountId: string | null; bytes: number };
   ledger: LedgerRow;
   events: EventRow;
-  idempotency: { key: string; fingerprint: string; response: string | null; createdAt: number };
+  idempotency: { key: string; nodeId: string; fingerprint: string; response: string | null; createdAt: number };
 }

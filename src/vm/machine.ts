@@ -1,10 +1,13 @@
 /** The virtual hardware, and the QEMU command line that makes it. */
+import { cpus } from "node:os";
 import { type Accel, ARCHES, type Arch } from "./arch.ts";
 
 /** Recorded with every saved state, which only loads into the same hardware. */
 export interface Machine {
   arch: Arch;
   accel: Accel;
+  /** The host processor that it ran on. */
+  processor: string;
   type: string;
   cpuModel: string;
   cpuCores: number;
@@ -22,7 +25,19 @@ export interface Shape {
 /** Paths inside the jail. No name that a user chose ever reaches QEMU. */
 export const JAIL = { readOnly: "/vm/ro", writable: "/vm/rw" } as const;
 
-export function newMachine(arch: Arch, accel: Accel, { cpuCores, memoryMiB, disks }: Shape): Machine {
+/** What a host can run. */
+export type Host = Pick<Machine, "arch" | "accel" | "processor">;
+
+/** Empty under emulation, where the host's processor does not show. */
+export function processorOf(accel: Accel): string {
+  return accel === "kvm" ? (cpus()[0]?.model ?? "") : "";
+}
+
+export function canRun(host: Record<keyof Host, string>, { arch, accel, processor }: Host): boolean {
+  return host.arch === arch && (accel === "tcg" || (host.accel === accel && host.processor === processor));
+}
+
+export function newMachine({ arch, accel, processor }: Host, { cpuCores, memoryMiB, disks }: Shape): Machine {
   const pci = "disable-legacy=on,vectors=2";
   const devices = [
     `virtio-serial-pci,${pci},max_ports=2`,
@@ -30,7 +45,7 @@ export function newMachine(arch: Arch, accel: Accel, { cpuCores, memoryMiB, disk
     ...Array.from({ length: disks }, (_, i) => `virtio-blk-pci,${pci},id=disk${i},drive=none${i},num-queues=1`),
   ];
   const { machineType, cpuModel } = ARCHES[arch];
-  return { arch, accel, type: machineType, cpuModel: cpuModel[accel], cpuCores, memoryMiB, disks, devices };
+  return { arch, accel, processor, type: machineType, cpuModel: cpuModel[accel], cpuCores, memoryMiB, disks, devices };
 }
 
 export function kernelArguments({ arch, accel }: Machine): string {

@@ -55,9 +55,9 @@ export class Process {
     return fields !== undefined && fields[19] === this.#startedAt && !(fields[0] === "Z" && fields[17] === "1");
   }
 
-  kill(): void {
+  kill(signal: NodeJS.Signals = "SIGKILL"): void {
     try {
-      if (this.alive) process.kill(this.pid, "SIGKILL");
+      if (this.alive) process.kill(this.pid, signal);
     } catch {
       // It ended in between.
     }

@@ -100,6 +100,8 @@ export class Vm {
 
   /** Connects to a QEMU that is already running. */
   static async adopt(directory: VmDirectory, process: Process): Promise<Vm> {
+    // A node that was out of touch with its database may have left it stopped.
+    process.kill("SIGCONT");
     const qmp = new Qmp(await directory.connect("qmp"));
     await qmp.execute("qmp_capabilities");
     return new Vm(directory, process, qmp);

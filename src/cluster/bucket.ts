@@ -1,0 +1,63 @@
+import type { Readable } from "node:stream";
+import { DeleteObjectCommand, GetObjectCommand, S3Client } from "@aws-sdk/client-s3";
+import { Upload } from "@aws-sdk/lib-storage";
+
+/** With S3's 10,000 parts, this allows a file of over 1 TiB. */
+const MAX_PARTS = 10_000;
+const MIN_PART_BYTES = 8 * 2 ** 20;
+
+/** The bucket that TORPOR_S3_URL names, below any path that follows it there. */
+export class Bucket {
+  readonly #client: S3Client;
+  readonly #bucket: string;
+  readonly #prefix: string[];
+
+  constructor(url: string) {
+    const { origin, pathname } = new URL(url);
+    [this.#bucket = "", ...this.#prefix] = pathname.split("/").filter(Boolean).map(decodeURIComponent);
+    // The package is pinned to a line that runs on this Node.
+    process.env.AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED = "true";
+    this.#client = new S3Client({
+      endpoint: origin,
+      region: process.env.AWS_REGION ?? process.env.AWS_DEFAULT_REGION ?? "us-east-1",
+      forcePathStyle: true,
+      maxAttempts: 2,
+      requestHandler: { connectionTimeout: 3000, socketTimeout: 30_000 },
+    });
+  }
+
+  async put(key: string, body: Readable, bytes: number, signal: AbortSignal): Promise<void> {
+    const partSize = Math.max(MIN_PART_BYTES, Math.ceil((2 * bytes) / MAX_PARTS));
+    const upload = new Upload({
+      client: this.#client,
+      params: { ...this.#object(key), Body: body },
+      partSize,
+      queueSize: 2,
+    });
+    const abort = (): Promise<void> => upload.abort();
+    signal.addEventListener("abort", abort);
+    try {
+      signal.throwIfAborted();
+      await upload.done();
+    } finally {
+      signal.removeEventListener("abort", abort);
+      body.destroy();
+    }
+  }
+
+  async get(key: string): Promise<Readable> {
+    return (await this.#client.send(new GetObjectCommand(this.#object(key)))).Body as Readable;
+  }
+
+  async delete(key: string): Promise<void> {
+    await this.#client.send(new DeleteObjectCommand(this.#object(key)));
+  }
+
+  close(): void {
+    this.#client.destroy();
+  }
+
+  #object(key: string): { Bucket: string; Key: string } {
+    return { Bucket: this.#bucket, Key: [...this.#prefix, key].join("/") };
+  }
+}

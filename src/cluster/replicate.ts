@@ -1,0 +1,152 @@
+/** Copies this node's saved states to S3 in the background, and clears away copies on either side. */
+import { randomBytes } from "node:crypto";
+import { statSync } from "node:fs";
+import { readdir } from "node:fs/promises";
+import { sql } from "kysely";
+import pLimit from "p-limit";
+import type { Core } from "../sandboxes/core.ts";
+import { diskShortage } from "../sandboxes/limits.ts";
+import { replicaHolder } from "../sandboxes/own-state.ts";
+import { NOT_COPIED, pack, whollyCopied } from "../states/copies.ts";
+import { type Blob, blobsOf } from "../states/manifest.ts";
+import { allDone } from "../states/save.ts";
+import type { Bucket } from "./bucket.ts";
+
+const BATCH = 200;
+/** Another node may have read a state just before it went, and be about to fetch its files. */
+const UNWANTED_MS = 10_000;
+const ABANDONED_UPLOAD_MS = 24 * 3_600_000;
+
+async function upload(core: Core, bucket: Bucket, blob: Blob, signal: AbortSignal): Promise<void> {
+  const { store, states } = core;
+  const copies = store.db.selectFrom("copies").select("key").where("blobId", "=", blob.id).where("complete", "=", 1);
+  if (await copies.executeTakeFirst()) return;
+  await states.blobs.verify(blob);
+  const key = `${blob.id}-${randomBytes(4).toString("hex")}`;
+  // Written down first, so that what a crash leaves in the bucket can be found.
+  await store.write((tx) =>
+    tx.insertInto("copies").values({ key, blobId: blob.id, complete: 0, createdAt: store.now }).execute(),
+  );
+  try {
+    await bucket.put(key, pack(states.blobs.path(blob), blob.memoryBytes), blob.size, signal);
+    await store.write((tx) => tx.updateTable("copies").set({ complete: 1 }).where("key", "=", key).execute());
+  } catch (error) {
+    await store.write((tx) => tx.updateTable("copies").set({ createdAt: 0 }).where("key", "=", key).execute());
+    throw error;
+  }
+}
+
+/** Keeps each paused sandbox's newest wholly copied state, so that losing this node later loses only what came after. */
+async function noteReplicas(core: Core): Promise<void> {
+  const { store, states } = core;
+  const behind = await store.db
+    .selectFrom("sandboxes")
+    .innerJoin("states as own", "own.holder", "sandboxes.id")
+    .leftJoin("states as replica", (join) =>
+      join.on("replica.holder", "=", sql<string>`"sandboxes"."id" || ${replicaHolder("")}`),
+    )
+    .select(["id", "accountId"])
+    .where("sandboxes.nodeId", "=", core.node.id)
+    .where(sql<boolean>`coalesce("replica"."manifest", '') <> "own"."manifest"`)
+    .execute();
+  for (const { id, accountId } of behind) {
+    if ((await whollyCopied(store.db, [id])).size === 0) continue;
+    using lease = states.lease();
+    await store.write(async (tx) => {
+      const state = (await whollyCopied(tx, [id])).size > 0 && (await lease.read(id, tx));
+      if (state) await states.put(tx, { holder: replicaHolder(id), owner: id, accountId }, state);
+    });
+  }
+}
+
+/** Copies all that is not copied yet. One file that fails does not hold the others back; the first failure is thrown. */
+export async function replicate(core: Core, bucket: Bucket, signal: AbortSignal): Promise<void> {
+  const limit = pLimit(4);
+  const failed = new Map<string, unknown>();
+  for (let more = true; more && failed.size < 8; ) {
+    const wanting = await core.store.db
+      .selectFrom("blobRefs")
+      .innerJoin("states", "states.holder", "blobRefs.holder")
+      .select(({ fn }) => ["blobId", fn.min("states.holder").as("holder")])
+      .where("nodeId", "=", core.node.id)
+      .where(NOT_COPIED)
+      .groupBy("blobId")
+      .limit(BATCH + failed.size)
+      .execute();
+    const untried = wanting.filter(({ blobId }) => !failed.has(blobId));
+    const copy = async ({ blobId, holder }: (typeof wanting)[number]): Promise<void> => {
+      using lease = core.states.lease();
+      const state = failed.size < 8 ? await lease.read(holder) : undefined;
+      const blob = state && blobsOf(state).find(({ id }) => id === blobId);
+      if (blob) await upload(core, bucket, blob, signal).catch((error: unknown) => failed.set(blobId, error));
+    };
+    await allDone(untried.map((wanted) => limit(copy, wanted)));
+    await noteReplicas(core);
+    more = untried.length > 0;
+  }
+  for (const error of failed.values()) throw error;
+}
+
+/** Deletes the copies that no state has named for a while, and those that were never finished. */
+export async function collectCopies({ store }: Core, bucket: Bucket): Promise<void> {
+  const unwanted = sql<boolean>`not exists (select 1 from "blobRefs" where "blobRefs"."blobId" = "copies"."blobId")`;
+  const doomed = await store.write(async (tx) => {
+    const copies = tx.updateTable("copies");
+    await copies
+      .set({ unwantedSince: null })
+      .where("unwantedSince", "is not", null)
+      .where(sql<boolean>`not ${unwanted}`)
+      .execute();
+    await copies
+      .set({ unwantedSince: store.now })
+      .where("unwantedSince", "is", null)
+      .where("complete", "=", 1)
+      .where(unwanted)
+      .execute();
+    // From here it counts as an abandoned upload, so nothing relies on it while it is being deleted.
+    await copies
+      .set({ complete: 0, createdAt: 0 })
+      .where("unwantedSince", "<", sql<number>`${store.now} - ${UNWANTED_MS}`)
+      .execute();
+    const abandoned = sql<number>`${store.now} - ${ABANDONED_UPLOAD_MS}`;
+    return tx
+      .selectFrom("copies")
+      .select("key")
+      .where("complete", "=", 0)
+      .where("createdAt", "<", abandoned)
+      .limit(1000)
+      .execute();
+  });
+  const keys = doomed.map(({ key }) => key);
+  if (keys.length === 0) return;
+  for (const key of keys) await bucket.delete(key);
+  await store.write((tx) => tx.deleteFrom("copies").where("key", "in", keys).execute());
+}
+
+/** Drops local files that S3 has and no VM here uses: those unused for long, and the oldest while the disk is short. */
+export async function evictCold(core: Core): Promise<void> {
+  const { blobs, collector } = core.states;
+  const { evictAfterSecs } = core.settings;
+  if (evictAfterSecs === 0) return;
+  // Loading a state links its files, which is what moves their change time.
+  const files = (await readdir(blobs.directory)).flatMap((id) => {
+    const stat = statSync(blobs.path(id), { throwIfNoEntry: false });
+    return stat?.nlink === 1 ? [{ id, usedAt: stat.ctimeMs }] : [];
+  });
+  for (const { id, usedAt } of files.sort((a, b) => a.usedAt - b.usedAt)) {
+    if (Date.now() - usedAt < evictAfterSecs * 1000 && !diskShortage(core, 2 ** 30)) return;
+    const copied = await core.store.db
+      .selectFrom("copies")
+      .select("key")
+      .where("blobId", "=", id)
+      .where("complete", "=", 1)
+      .executeTakeFirst();
+    const needed = await core.store.db
+      .selectFrom("blobRefs")
+      .innerJoin("sandboxes", "sandboxes.id", "blobRefs.holder")
+      .select("holder")
+      .where((row) => row.and({ blobId: id, nodeId: core.node.id, active: 1 }))
+      .executeTakeFirst();
+    if (copied && !needed && statSync(blobs.path(id), { throwIfNoEntry: false })?.nlink === 1) collector.evict(id);
+  }
+}

@@ -1,0 +1,127 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { Kysely, PostgresDialect, type PostgresPool, sql } from "kysely";
+import pg from "pg";
+import { messageOf, TorporError } from "../errors.ts";
+import { migrate } from "./migrations.ts";
+import { type Store, type Tx, transact } from "./store.ts";
+import type { Tables } from "./tables.ts";
+
+/** Taken by every write, so that writes are serial as in SQLite and events commit in the order of their ids. */
+const WRITE_LOCK = 0x746f7270;
+const CONNECT_MS = 3000;
+const QUERY_MS = 15_000;
+/** How long a read waits for a database that is restarting. A write waits for as long as it takes. */
+const PATIENCE_MS = 10_000;
+/** Ends the transaction of a node that was cut off while it held the write lock. */
+const ABANDONED_MS = 8000;
+
+class Outage extends TorporError {
+  constructor(cause: unknown) {
+    super("unavailable", `The database cannot be reached: ${messageOf(cause)}`, { cause });
+  }
+}
+
+/** An error that PostgreSQL did not send, or that says it is going away or has given up on this session. */
+function isConnectionTrouble(error: unknown): boolean {
+  return !(error instanceof pg.DatabaseError) || /^(08|53300|57P|25P03)/.test(error.code ?? "");
+}
+
+/** Waits for a connection, turns connection trouble into `Outage`, and never reuses a connection that had any. */
+function patientPool(pool: pg.Pool, stopping: AbortSignal): PostgresPool {
+  const connect = async (deadline: number): Promise<pg.PoolClient> => {
+    try {
+      return await pool.connect();
+    } catch (error) {
+      if (!isConnectionTrouble(error)) throw error;
+      if (stopping.aborted || performance.now() > deadline) throw new Outage(error);
+      return sleep(200).then(() => connect(deadline));
+    }
+  };
+  const names = new Map<string, string>();
+  const checkOut = async () => {
+    const client = await connect(performance.now() + PATIENCE_MS);
+    let broken: Outage | undefined;
+    const query = async (text: string, values: unknown[]): Promise<pg.QueryResult> => {
+      if (broken) throw broken;
+      // A named statement is planned once per connection.
+      if (!names.has(text) && names.size < 500) names.set(text, `s${names.size}`);
+      return client.query({ text, values, name: names.get(text) }).catch((error: unknown) => {
+        broken = isConnectionTrouble(error) ? new Outage(error) : undefined;
+        throw broken ?? error;
+      });
+    };
+    return { query, release: () => client.release(broken) };
+  };
+  // Kysely's type also lists cursors, which are not used.
+  return { connect: checkOut, end: () => pool.end() } as unknown as PostgresPool;
+}
+
+export async function openPostgres(url: string, stopping: AbortSignal): Promise<Store> {
+  const types = new pg.TypeOverrides();
+  types.setTypeParser(pg.types.builtins.INT8, Number);
+  const pool = new pg.Pool({
+    ...{ connectionString: url, types, application_name: "torpor", keepAlive: true, idleTimeoutMillis: 0 },
+    ...{
+      connectionTimeoutMillis: CONNECT_MS,
+      query_timeout: QUERY_MS,
+      idle_in_transaction_session_timeout: ABANDONED_MS,
+    },
+  });
+  // A connection that breaks is dropped, and its query, if it has one, fails.
+  pool.on("error", () => {}).on("connect", (client) => client.on("error", () => {}));
+  const db = new Kysely<Tables>({ dialect: new PostgresDialect({ pool: patientPool(pool, stopping) }) });
+  let lease: { id: string; epoch: number } | undefined;
+  let lastWrite: Promise<unknown> = Promise.resolve();
+
+  async function throughOutages<T>(attempt: () => Promise<T>): Promise<T> {
+    for (;;) {
+      try {
+        return await attempt();
+      } catch (error) {
+        if (!(error instanceof Outage) || stopping.aborted) throw error;
+        await sleep(100);
+      }
+    }
+  }
+
+  /** What a VM does next depends on whether its pause was committed, so that is never guessed. */
+  async function wasCommitted(id: string): Promise<boolean> {
+    const ask = sql<{ status: string }>`select pg_xact_status(${id}::xid8) as status`;
+    const status = (await throughOutages(() => ask.execute(db))).rows[0]?.status;
+    return status === "in progress" ? sleep(100).then(() => wasCommitted(id)) : status === "committed";
+  }
+
+  function attempt<T>(work: (tx: Tx) => Promise<T>): Promise<T> {
+    let id = "";
+    const locked = async (tx: Tx): Promise<T> => {
+      const lock = sql<{ id: string }>`select pg_advisory_xact_lock(${WRITE_LOCK}), pg_current_xact_id()::text as id`;
+      id = (await lock.execute(tx)).rows[0]?.id ?? "";
+      const node =
+        lease && (await tx.selectFrom("nodes").select("epoch").where("id", "=", lease.id).executeTakeFirst());
+      if (node?.epoch !== lease?.epoch) throw new TorporError("unavailable", "This node has lost its lease.");
+      return work(tx);
+    };
+    return transact(db, locked, () => wasCommitted(id));
+  }
+
+  const store: Store = {
+    db,
+    now: sql<number>`(extract(epoch from clock_timestamp()) * 1000)::bigint`,
+    fence: (node) => {
+      lease = node;
+    },
+    write<T>(work: (tx: Tx) => Promise<T>): Promise<T> {
+      // Waiting here rather than on the lock leaves the other connections free for reads and the lease.
+      const result = lastWrite.then(() => throughOutages(() => attempt(work)));
+      lastWrite = result.catch(() => {});
+      return result;
+    },
+    maintain: async () => {},
+    close: () => db.destroy(),
+  };
+  await attempt((tx) => migrate(tx, "postgres")).catch(async (cause: unknown) => {
+    await db.destroy();
+    throw new Error(`TORPOR_DATABASE_URL: ${messageOf(cause)}`, { cause });
+  });
+  return store;
+}
