@@ -33,4 +33,16 @@ export function hostCommands(program: Command): void {
         json,
       });
     });
+
+  add(
+    "demo",
+    "Show a process surviving a pause and an idle suspend, on a temporary daemon",
+    "cacheDir",
+    "accel",
+  ).action(async (flags) =>
+    (await import("./demo.ts")).runDemo(
+      readSetting("cacheDir", process.env, flags),
+      readSetting("accel", process.env, flags),
+    ),
+  );
 }

@@ -5,11 +5,16 @@ import type { Accel } from "../vm/arch.ts";
 
 const say = (line: string): void => console.error(line);
 
-export async function runSetup({ cacheDir }: { cacheDir: string }): Promise<void> {
+/** Says nothing when there is nothing to do. */
+export async function ensureSetUp(cacheDir: string): Promise<void> {
   await ensureSystem(say);
   const jail = await checkJail();
   if (jail.status === "fail") throw new Error(jail.detail);
   await ensureAssets(cacheDir, say);
+}
+
+export async function runSetup({ cacheDir }: { cacheDir: string }): Promise<void> {
+  await ensureSetUp(cacheDir);
   say(`Set-up is complete. The guest's files are in ${cacheDir}`);
 }
 
