@@ -35,6 +35,10 @@ accountCommands(program);
 nodeCommands(program);
 usageCommand(program);
 eventsCommand(program);
+program
+  .command("mcp")
+  .description("Serve sandbox tools to a model over standard input and output")
+  .action(async () => (await import("../mcp/server.ts")).serveMcp());
 hostCommands(program);
 
 let json = false;

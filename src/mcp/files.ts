@@ -1,0 +1,68 @@
+/** The tools for a sandbox's files. None of them touches this machine's. */
+import { isUtf8 } from "node:buffer";
+import { StringDecoder } from "node:string_decoder";
+import { z } from "zod";
+import { boundedLines, DESTROYS, READS, TEXT_BYTES, type Tools } from "./tool.ts";
+
+const MAX_LISTED = 2000;
+const path = z.string().describe("Absolute, or relative to where commands start");
+const user = z.string().optional().describe("Whose permissions apply, such as root");
+const encoding = z.enum(["utf8", "base64"]).default("utf8");
+
+async function slice(chunks: AsyncIterable<Buffer>, skip: number, length: number): Promise<Buffer> {
+  let bytes = Buffer.alloc(0);
+  for await (const chunk of chunks) {
+    bytes = Buffer.concat([bytes, chunk.subarray(skip, skip + length - bytes.length)]);
+    skip = Math.max(0, skip - chunk.length);
+    if (bytes.length === length) break;
+  }
+  return bytes;
+}
+
+export function fileTools(tools: Tools): void {
+  tools.addFor(
+    "read_file",
+    {
+      description: "Read a file in a sandbox. A long one comes in parts, each of which ends by giving the next offset.",
+      annotations: READS,
+      input: { path, user, encoding, offset: z.number().int().min(0).default(0).describe("In bytes") },
+    },
+    async ({ files }, { path, encoding, offset, ...options }) => {
+      const most = encoding === "base64" ? (TEXT_BYTES / 4) * 3 : TEXT_BYTES;
+      const bytes = await slice(files.readStream(path, options), offset, most + 1);
+      const more = bytes.length > most;
+      // The decoder holds back a character that the cut would split.
+      const text = more ? new StringDecoder(encoding).write(bytes.subarray(0, most)) : bytes.toString(encoding);
+      const used = Buffer.byteLength(text, encoding);
+      if (encoding === "utf8" && (bytes.includes(0) || !isUtf8(bytes.subarray(0, used)))) {
+        throw new Error(`${path} is not UTF-8 text from offset ${offset}. Use the encoding base64.`);
+      }
+      return more ? `${text}\n[… continues at offset ${offset + used} …]` : text;
+    },
+  );
+
+  tools.addFor(
+    "write_file",
+    {
+      description: "Create or replace a file in a sandbox, making its directories.",
+      annotations: DESTROYS,
+      input: { path, content: z.string(), user, encoding },
+    },
+    async ({ files }, { path, content, encoding, ...options }) => {
+      // Buffer.from would skip what is not base64, and write something else.
+      const bytes = encoding === "base64" ? Buffer.from(atob(content), "latin1") : content;
+      const written = await files.write(path, bytes, options);
+      return `Wrote ${written.size} bytes to ${written.path}.`;
+    },
+  );
+
+  tools.addFor(
+    "list_files",
+    { description: "List a directory in a sandbox.", annotations: READS, input: { path: path.default("."), user } },
+    async ({ files }, { path, ...options }) => {
+      const entries = await files.list(path, { ...options, limit: MAX_LISTED });
+      const lines = boundedLines(entries.map(({ name, type, size }) => JSON.stringify({ name, type, size })));
+      return entries.length < MAX_LISTED ? lines : `${lines}\n[Only the first ${MAX_LISTED} were counted.]`;
+    },
+  );
+}
