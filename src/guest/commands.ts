@@ -1,8 +1,10 @@
 /** Starts and steers commands in a guest. Their output is read through output.ts. */
+
 import { TorporError } from "../errors.ts";
 import { newId } from "../ids.ts";
 import type { TerminalSize } from "../schema/commands.ts";
 import { ints, longs } from "./batch.ts";
+import type { SendOptions } from "./channel.ts";
 import {
   ask,
   control,
@@ -139,11 +141,11 @@ export async function startCommand(guest: Guest, spec: CommandSpec): Promise<Des
   throw error;
 }
 
-export async function listCommands(guest: Guest): Promise<Described[]> {
+export async function listCommands(guest: Guest, options?: SendOptions): Promise<Described[]> {
   const commands: Described[] = [];
   let next = 0;
   do {
-    const reply = await guest.channel.request({ op: Op.list, value: next });
+    const reply = await guest.channel.request({ op: Op.list, value: next }, options);
     commands.push(...parseCommands(reply.body));
     if (commands.length > MAX_COMMANDS || (reply.value !== 0 && reply.value <= next) || reply.value > MAX_COMMANDS) {
       throw malformed("list of commands");
