@@ -6,6 +6,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { wait } from "../sdk/retry.ts";
 import { packageRoot } from "../setup/paths.ts";
+import { removeCgroup } from "../vm/cgroup.ts";
 import { VmDirectory } from "../vm/directory.ts";
 import { findMarked, Process } from "../vm/processes.ts";
 
@@ -56,7 +57,7 @@ export class TemporaryDaemon implements AsyncDisposable {
       if (ending.length === 0) break;
       for (const vm of ending) vm.kill();
     }
-    await Promise.all(directories.map((directory) => directory.remove()));
+    await Promise.all(directories.map(({ id }) => removeCgroup(id)));
     await rm(this.home, { recursive: true, force: true, maxRetries: 5 });
   }
 }

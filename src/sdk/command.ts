@@ -1,7 +1,10 @@
+import { Readable } from "node:stream";
 import type { Command as CommandInfo, ExecResult, TerminalSize } from "../schema/commands.ts";
 import { Fields } from "./fields.ts";
 import { type CollectOptions, collect, followOutput, type OutputEvent, type OutputOptions } from "./output.ts";
 import { type Bytes, type CallOptions, type Content, isBytes, route, type Transport } from "./transport.ts";
+
+const INPUT_BYTES = 2 ** 20;
 
 export function commandPath(sandboxId: string, commandId: string): string {
   return route`/sandboxes/${sandboxId}/commands/${commandId}`;
@@ -46,8 +49,10 @@ export class Command extends Fields<CommandInfo> {
 
   /** Sends input to a command that has `openStdin` or a terminal. */
   async write(content: Content, options: CallOptions = {}): Promise<void> {
-    // A request for each piece, since one that stayed open would hold the sandbox awake between keystrokes.
-    for await (const piece of isBytes(content) ? [content] : content) await this.#input(piece, false, options);
+    if (isBytes(content)) return this.#input(content, false, options);
+    // A request that stayed open would hold the sandbox awake between keystrokes, so each takes what has gathered.
+    const gathered = Readable.from(content, { objectMode: false, highWaterMark: INPUT_BYTES });
+    for await (const piece of gathered) await this.#input(piece, false, options);
   }
 
   closeStdin(options: CallOptions = {}): Promise<void> {
