@@ -53,7 +53,7 @@ program.hook("preAction", (_, command) => {
   });
 });
 
-await program.parseAsync().catch((error: unknown) => {
+program.parseAsync().catch((error: unknown) => {
   reportFailure(error, json);
   process.stderr.write("", () => process.exit());
 });
