@@ -1,0 +1,78 @@
+/** Reads the host name that a client asks for in its first bytes, which tells apart the sites that share an address. */
+import { Transform } from "node:stream";
+import { isHostName } from "../schema/network.ts";
+
+/** A greeting that is still unfinished after this much is refused. */
+export const MAX_GREETING_BYTES = 64 * 1024;
+export const UNFINISHED = Symbol("unfinished");
+const TLS_HANDSHAKE = 22;
+const CLIENT_HELLO = 1;
+const SERVER_NAME = 0;
+
+type Claim = string | undefined | typeof UNFINISHED;
+
+function serverNameIn(hello: Buffer): string | undefined {
+  try {
+    // Past the type, length, version and random; then the session id, cipher suites and compression methods.
+    let at = 38;
+    for (const lengthBytes of [1, 2, 1]) at += lengthBytes + hello.readUIntBE(at, lengthBytes);
+    for (at += 2; hello.readUInt16BE(at) !== SERVER_NAME; ) at += 4 + hello.readUInt16BE(at + 2);
+    return hello.toString("latin1", at + 9, at + 9 + hello.readUInt16BE(at + 7));
+  } catch {
+    return undefined;
+  }
+}
+
+/** A ClientHello may be split over any number of records. */
+function tlsClaim(bytes: Buffer): Claim {
+  const fragments: Buffer[] = [];
+  let at = 0;
+  for (; at + 5 <= bytes.length && bytes[at] === TLS_HANDSHAKE; at += 5 + bytes.readUInt16BE(at + 3)) {
+    fragments.push(bytes.subarray(at + 5, at + 5 + bytes.readUInt16BE(at + 3)));
+  }
+  const hello = Buffer.concat(fragments);
+  if (hello.length > 0 && hello[0] !== CLIENT_HELLO) return undefined;
+  const length = hello.length < 4 ? Number.POSITIVE_INFINITY : 4 + hello.readUIntBE(1, 3);
+  return hello.length < length ? UNFINISHED : serverNameIn(hello.subarray(0, length));
+}
+
+/** Only once a whole request line shows it to be HTTP, since other protocols may wait for an answer after any byte. */
+function httpClaim(text: string): Claim {
+  if (!/^[A-Z-]+ \/\S* HTTP\/1\.[01]\r?\n/.test(text)) return undefined;
+  const end = text.search(/\n\r?\n/);
+  const host = /\nhost:[ \t]*([^\s:]*)[^\n]*\n/i.exec(end < 0 ? text : text.slice(0, end + 1));
+  return host ? host[1] : end < 0 ? UNFINISHED : undefined;
+}
+
+export function claimedName(bytes: Buffer): Claim {
+  const isTls = bytes[0] === TLS_HANDSHAKE && (bytes[1] ?? 3) === 3;
+  const claim = isTls ? tlsClaim(bytes) : httpClaim(bytes.toString("latin1", 0, MAX_GREETING_BYTES));
+  if (typeof claim !== "string") return claim;
+  const name = claim.toLowerCase().replace(/\.$/, "");
+  return isHostName(name) ? name : undefined;
+}
+
+/**
+ * Passes a client's bytes on once `accepts` has seen the name in them. Nothing is held back unless `mustWait` says that
+ * the name matters.
+ */
+export function checkClaim(mustWait: () => boolean, accepts: (name: string) => boolean): Transform {
+  let held: Buffer | undefined = Buffer.alloc(0);
+  return new Transform({
+    transform(chunk: Buffer, _encoding, done) {
+      if (!held) return done(null, chunk);
+      held = Buffer.concat([held, chunk]);
+      const claim = claimedName(held);
+      if (claim === UNFINISHED && mustWait()) {
+        return done(held.length < MAX_GREETING_BYTES ? null : new Error("the greeting is too long"));
+      }
+      if (typeof claim === "string" && !accepts(claim)) return done(new Error("the name is denied"));
+      const first = held;
+      held = undefined;
+      done(null, first);
+    },
+    flush(done) {
+      done(null, held?.length ? held : undefined);
+    },
+  });
+}
