@@ -1,0 +1,31 @@
+import { TorporError } from "../errors.ts";
+import type { Files } from "../guest/files.ts";
+import { isErrno } from "../guest/linux.ts";
+import type { FileEntry } from "../schema/files.ts";
+
+const MAX_ENTRIES = 100_000;
+
+/** Something that was just seen has been removed or replaced since. */
+export function unlessVanished(error: unknown): undefined {
+  if (!isErrno(error, "ENOENT", "ENOTDIR")) throw error;
+}
+
+/** A directory's entries to a depth, each directory before what it holds. `visit` comes before a directory is read. */
+export async function walk(
+  files: Files,
+  root: string,
+  depth: number,
+  visit?: (directory: string) => Promise<void>,
+): Promise<FileEntry[]> {
+  const found: FileEntry[] = [];
+  async function descend(directory: string, levels: number): Promise<void> {
+    await visit?.(directory);
+    for (const entry of (await files.list(directory, { limit: MAX_ENTRIES + 1 })).items) {
+      if (found.push(entry) > MAX_ENTRIES)
+        throw new TorporError("too_large", `${root} has more than ${MAX_ENTRIES} entries. Choose less of it.`);
+      if (entry.type === "directory" && levels > 1) await descend(entry.path, levels - 1).catch(unlessVanished);
+    }
+  }
+  await descend(root, depth);
+  return found;
+}
