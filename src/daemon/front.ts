@@ -1,7 +1,53 @@
-import { createServer, type RequestListener, type Server } from "node:http";
+/** Sees every request first, and keeps those for a sandbox's port away from the API and the dashboard. */
+import { createServer, type IncomingMessage, type RequestListener, type Server, type ServerResponse, STATUS_CODES } from "node:http";
+import { errorBody, explain } from "../api/failures.ts";
+import { ERROR_STATUS } from "../errors.ts";
+import { requireAccess, takeCredentials } from "../ports/access.ts";
+import { addressOf, type PortAddress } from "../ports/address.ts";
+import { findPort, notOpen } from "../ports/opened.ts";
+import { MAX_HEADER_BYTES, proxy } from "../ports/proxy.ts";
+import { acceptUpgrades } from "../ports/upgrades.ts";
 import type { Core } from "../sandboxes/core.ts";
 
-export function createFront(_core: Core, _adminKey: string, api: RequestListener): Server {
+/** Only a browser's own window is sure to keep a cookie and come back with it. */
+function isPageLoad({ method, headers }: IncomingMessage): boolean {
+  return method === "GET" && headers["sec-fetch-dest"] === "document";
+}
+
+export function createFront(core: Core, adminKey: string, api: RequestListener): Server {
+  async function servePort({ id, port }: PortAddress, request: IncomingMessage, response: ServerResponse) {
+    const row =
+      core.live.get(id)?.row ??
+      (await core.store.db.selectFrom("sandboxes").selectAll().where("id", "=", id).executeTakeFirst());
+    const opened = row && findPort(row, port);
+    if (!opened) throw notOpen(id, port);
+    const cookie = requireAccess(core, row, opened, await takeCredentials(core, adminKey, row, request));
+    if (cookie) response.setHeader("set-cookie", cookie);
+    if (cookie && isPageLoad(request)) {
+      // Takes the token out of the address bar, where the page's scripts could read it.
+      response.writeHead(302, { location: `//${request.headers.host}${request.url}`, "cache-control": "no-store" });
+      return void response.end();
+    }
+    await proxy(core, { row, port }, request, response);
+  }
+
+  function refuse(thrown: unknown, request: IncomingMessage, response: ServerResponse): void {
+    const error = explain(thrown, core.log);
+    if (response.headersSent) return void response.destroy();
+    request.resume();
+    for (const name of response.getHeaderNames()) response.removeHeader(name);
+    const status = ERROR_STATUS[error.code];
+    response.writeHead(status, STATUS_CODES[status], { "content-type": "application/json", "cache-control": "no-store" });
+    response.end(JSON.stringify(errorBody(error)));
+  }
+
   // Uploads and commands take as long as they take. Idle connections outlast those of clients, so none is cut mid-reuse.
-  return createServer({ requestTimeout: 0, headersTimeout: 60_000, keepAliveTimeout: 120_000 }, api);
+  const patience = { requestTimeout: 0, headersTimeout: 60_000, keepAliveTimeout: 120_000 };
+  const server = createServer({ ...patience, maxHeaderSize: MAX_HEADER_BYTES }, (request, response) => {
+    const address = addressOf(request.headers.host);
+    if (!address) return api(request, response);
+    servePort(address, request, response).catch((error: unknown) => refuse(error, request, response));
+  });
+  acceptUpgrades(server, core.stopping);
+  return server;
 }

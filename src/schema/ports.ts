@@ -1,4 +1,5 @@
 import { z } from "zod";
+import { ById } from "./basics.ts";
 
 export const PortNumber = z.number().int().min(1).max(65535);
 
@@ -13,3 +14,10 @@ export const Port = z
   })
   .meta({ id: "Port" });
 export type Port = z.output<typeof Port>;
+
+export const ByPort = ById.extend({ port: z.coerce.number<number>().pipe(PortNumber) });
+
+export const HostKey = z
+  .object({ publicKey: z.string().describe("As in `known_hosts`: the type, a space and base64") })
+  .meta({ id: "HostKey" });
+export type HostKey = z.output<typeof HostKey>;
