@@ -19,7 +19,8 @@ const UPGRADE = "Send `Connection: Upgrade` and `Upgrade: tcp`. After the 101, t
 
 /** Returns what agrees to the upgrade, so that a failure before then is still an ordinary error. */
 function expectUpgrade({ raw }: FastifyRequest, reply: FastifyReply): () => Socket {
-  if (!isUpgrade(raw) || raw.headers.upgrade?.toLowerCase() !== "tcp") throw new TorporError("invalid_request", UPGRADE);
+  if (!isUpgrade(raw) || raw.headers.upgrade?.toLowerCase() !== "tcp")
+    throw new TorporError("invalid_request", UPGRADE);
   return () => {
     reply.hijack();
     return switchProtocols(raw, { upgrade: "tcp" });

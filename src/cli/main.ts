@@ -2,6 +2,7 @@ import { Command } from "commander";
 import { VERSION } from "../version.ts";
 import { accountCommands, nodeCommands } from "./admin.ts";
 import { examples, reportFailure } from "./client.ts";
+import { connectCommands } from "./connect.ts";
 import { fileCommands } from "./files.ts";
 import { hostCommands } from "./host.ts";
 import { eventsCommand, usageCommand } from "./reports.ts";
@@ -28,6 +29,7 @@ const sandbox = program.command("sandbox").description("Create and use sandboxes
 lifecycleCommands(sandbox);
 runCommands(sandbox);
 fileCommands(sandbox);
+connectCommands(sandbox);
 savedCommands(sandbox);
 imageCommands(program);
 volumeCommands(program);

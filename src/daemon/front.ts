@@ -1,5 +1,12 @@
 /** Sees every request first, and keeps those for a sandbox's port away from the API and the dashboard. */
-import { createServer, type IncomingMessage, type RequestListener, type Server, type ServerResponse, STATUS_CODES } from "node:http";
+import {
+  createServer,
+  type IncomingMessage,
+  type RequestListener,
+  type Server,
+  type ServerResponse,
+  STATUS_CODES,
+} from "node:http";
 import { errorBody, explain } from "../api/failures.ts";
 import { ERROR_STATUS } from "../errors.ts";
 import { requireAccess, takeCredentials } from "../ports/access.ts";
@@ -37,17 +44,22 @@ export function createFront(core: Core, adminKey: string, api: RequestListener):
     request.resume();
     for (const name of response.getHeaderNames()) response.removeHeader(name);
     const status = ERROR_STATUS[error.code];
-    response.writeHead(status, STATUS_CODES[status], { "content-type": "application/json", "cache-control": "no-store" });
+    response.writeHead(status, STATUS_CODES[status], {
+      "content-type": "application/json",
+      "cache-control": "no-store",
+    });
     response.end(JSON.stringify(errorBody(error)));
   }
 
-  // Uploads and commands take as long as they take. Idle connections outlast those of clients, so none is cut mid-reuse.
-  const patience = { requestTimeout: 0, headersTimeout: 60_000, keepAliveTimeout: 120_000 };
-  const server = createServer({ ...patience, maxHeaderSize: MAX_HEADER_BYTES }, (request, response) => {
+  const serve: RequestListener = (request, response) => {
     const address = addressOf(request.headers.host);
     if (!address) return api(request, response);
     servePort(address, request, response).catch((error: unknown) => refuse(error, request, response));
-  });
-  acceptUpgrades(server, core.stopping);
+  };
+
+  // Uploads and commands take as long as they take. Idle connections outlast those of clients, so none is cut mid-reuse.
+  const patience = { requestTimeout: 0, headersTimeout: 60_000, keepAliveTimeout: 120_000 };
+  const server = createServer({ ...patience, maxHeaderSize: MAX_HEADER_BYTES }, serve);
+  acceptUpgrades(server, serve, core.stopping);
   return server;
 }

@@ -1,6 +1,6 @@
 /** Lets an upgrade travel the same way as any request, until something takes its socket or answers it. */
 import { addAbortListener } from "node:events";
-import { type IncomingMessage, type OutgoingHttpHeaders, type Server, ServerResponse } from "node:http";
+import { type IncomingMessage, type OutgoingHttpHeaders, type RequestListener, type Server, ServerResponse } from "node:http";
 import type { Socket } from "node:net";
 import { cut } from "./splice.ts";
 
@@ -19,7 +19,7 @@ function encodeHead(firstLine: string, headers: OutgoingHttpHeaders): Buffer {
 }
 
 /** Upgraded sockets are no longer the server's to close, so they are closed here when `stopping` aborts. */
-export function acceptUpgrades(server: Server, stopping: AbortSignal): void {
+export function acceptUpgrades(server: Server, serve: RequestListener, stopping: AbortSignal): void {
   const sockets = new Set<Socket>();
   addAbortListener(stopping, () => {
     for (const socket of sockets) cut(socket);
@@ -46,7 +46,7 @@ export function acceptUpgrades(server: Server, stopping: AbortSignal): void {
     socket.on("drain", () => response.emit("drain"));
     response.once("finish", () => socket.destroySoon());
     upgrades.add(request);
-    server.emit("request", request, response);
+    serve(request, response);
   });
 }
 

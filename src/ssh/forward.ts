@@ -1,6 +1,7 @@
 /** Local forwarding (`ssh -L`, `-D` and `-W`) to the sandbox's own ports. */
-import type { ServerChannel } from "ssh2";
+
 import { pipeline } from "node:stream/promises";
+import type { ServerChannel } from "ssh2";
 import { openTunnel } from "../ports/tunnel.ts";
 import { PortNumber } from "../schema/ports.ts";
 import { Link } from "./link.ts";

@@ -41,7 +41,12 @@ async function feed(guest: Guest, id: string, link: Link, isTerminal: boolean): 
   if (!isTerminal && !link.signal.aborted) await closeInput(guest, id);
 }
 
-async function run({ core, id, guest, user }: Login, wishes: Wishes, command: string | null, link: Link): Promise<Ending> {
+async function run(
+  { core, id, guest, user }: Login,
+  wishes: Wishes,
+  command: string | null,
+  link: Link,
+): Promise<Ending> {
   const { env, pty } = wishes;
   // A command is work until it exits. A shell or a terminal is waiting for a person.
   using _awake = command !== null && !pty ? core.activities.hold(id, "command") : undefined;
@@ -117,7 +122,8 @@ export function serveSession(login: Login, accept: () => Session, reject: () => 
   try {
     connection = addConnection(login.id);
   } catch {
-    return reject();
+    reject();
+    return;
   }
   const close = (): void => {
     login.socket.off("close", close);

@@ -93,7 +93,11 @@ async function close({ handles, fields }: Request): Promise<Result> {
 }
 
 async function read(request: Request): Promise<Result> {
-  const [fd, offset, bytes] = [fdOf(request), request.fields.uint64(), Math.min(request.fields.uint32(), MAX_DATA_BYTES)];
+  const [fd, offset, bytes] = [
+    fdOf(request),
+    request.fields.uint64(),
+    Math.min(request.fields.uint32(), MAX_DATA_BYTES),
+  ];
   const { output } = await request.files.guest.run("read the file", (batch) => batch.read(fd, bytes, offset));
   return output.length ? [Answer.data, output.subarray(0, bytes)] : EOF;
 }

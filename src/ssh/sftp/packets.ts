@@ -10,7 +10,15 @@ export const MAX_DATA_BYTES = MAX_PACKET_BYTES - 1024;
 const HAS = { size: 1, owner: 2, mode: 4, times: 8 };
 
 export const Status = { ok: 0, eof: 1, noSuchFile: 2, denied: 3, failure: 4, unsupported: 8 } as const;
-export const Answer = { version: 2, status: 101, handle: 102, data: 103, name: 104, attrs: 105, extended: 201 } as const;
+export const Answer = {
+  version: 2,
+  status: 101,
+  handle: 102,
+  data: 103,
+  name: 104,
+  attrs: 105,
+  extended: 201,
+} as const;
 
 export interface Attributes {
   size?: number;

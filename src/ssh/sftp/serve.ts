@@ -20,7 +20,8 @@ function toStatus(error: unknown): Result {
 /** Throws at once for a packet too short to be answered. */
 function answer(files: Files, handles: Handles, fields: Fields): Promise<Buffer> | Buffer {
   const [type, id] = [fields.byte(), fields.uint32()];
-  if (type === INIT) return encodePacket(Answer.version, [VERSION, ...[...EXTENSIONS.keys()].flatMap((name) => [name, "1"])]);
+  if (type === INIT)
+    return encodePacket(Answer.version, [VERSION, ...[...EXTENSIONS.keys()].flatMap((name) => [name, "1"])]);
   const perform = async (): Promise<Result> => {
     const operation = type === EXTENDED ? EXTENSIONS.get(fields.string().toString()) : OPERATIONS.get(type);
     return operation?.({ files, handles, fields }) ?? status(Status.unsupported, "The request is not supported.");
