@@ -7,7 +7,11 @@ import { DEFAULT_USER } from "../ssh/login.ts";
 import { CUT, openSsh } from "./connect-tunnel.ts";
 import { terminalSize } from "./terminal.ts";
 
-function openChannel(client: Client, command: string | undefined, pty: PseudoTtyOptions | false): Promise<ClientChannel> {
+function openChannel(
+  client: Client,
+  command: string | undefined,
+  pty: PseudoTtyOptions | false,
+): Promise<ClientChannel> {
   return promisify<ClientChannel>((opened) =>
     command === undefined ? client.shell(pty, opened) : client.exec(command, pty ? { pty } : {}, opened),
   )();

@@ -12,9 +12,13 @@ import { reportFailure } from "./client.ts";
 export const CUT = "The connection was cut: the sandbox was paused or ended, or the daemon stopped.";
 
 async function refusalIn(response: IncomingMessage): Promise<Error> {
-  const body = (await json(response).catch(() => undefined)) as { error?: { code: string; message: string } } | undefined;
+  const body = (await json(response).catch(() => undefined)) as
+    | { error?: { code: string; message: string } }
+    | undefined;
   if (body?.error?.code) return errorFrom(body.error, response.statusCode);
-  return new Error(`The answer (HTTP ${response.statusCode}) is not Torpor's. A proxy in between must pass upgrades on.`);
+  return new Error(
+    `The answer (HTTP ${response.statusCode}) is not Torpor's. A proxy in between must pass upgrades on.`,
+  );
 }
 
 function upgrade(path: string): Promise<Socket> {

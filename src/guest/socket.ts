@@ -55,7 +55,8 @@ export class GuestSocket extends Duplex {
       ({ output }) => {
         this.#readAll = output.length === 0;
         if (this.#readAll && this.#writeError) this.destroy(this.#writeError);
-        else this.push(this.#readAll ? null : output);
+        // A reader that has fallen behind must wake the sandbox for the rest.
+        else if (!this.push(this.#readAll ? null : output)) this.quiet = false;
       },
       (error: Error) => (isErrno(error, "EAGAIN") && !this.destroyed ? this._read() : this.destroy(error)),
     );

@@ -21,7 +21,7 @@ import { isUpgrade, switchProtocols } from "./upgrades.ts";
 import { relayWebSocket } from "./websocket.ts";
 
 export const MAX_HEADER_BYTES = 64 * 1024;
-const HOP_BY_HOP = ["connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "upgrade", "expect"];
+const HOP_BY_HOP = ["connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "trailer", "upgrade", "expect"];
 /** Each of these reaches beyond the origin that sends it. */
 const SITE_WIDE = ["clear-site-data", "alt-svc"];
 const ONLY_COMMENTS = /^(?::[^\r\n]*[\r\n]|[\r\n])*$/;
@@ -51,7 +51,7 @@ function headersForGuest(core: Core, request: IncomingMessage): OutgoingHttpHead
 function headersForClient({ headers }: IncomingMessage, response: ServerResponse): OutgoingHttpHeaders {
   const ours = [response.getHeader("set-cookie") ?? []].flat().map(String);
   return {
-    ...without(headers, [...HOP_BY_HOP, ...SITE_WIDE, "transfer-encoding", "trailer"]),
+    ...without(headers, [...HOP_BY_HOP, ...SITE_WIDE, "transfer-encoding"]),
     "set-cookie": [...confineCookies(headers["set-cookie"] ?? []), ...ours],
   };
 }
@@ -85,14 +85,27 @@ function passOn(answer: IncomingMessage, socket: GuestSocket, response: ServerRe
   response.writeHead(answer.statusCode ?? 502, answer.statusMessage, headersForClient(answer, response));
   if (!answer.complete && answer.readableLength === 0) response.flushHeaders();
   // A failure from here on cuts the connection, so that a part never passes for the whole.
-  const abandon = (): void => void (response.socket && cut(response.socket));
+  const abandon = (): void => cut(response.req.socket);
   answer.on("error", abandon).pipe(response);
-  socket.once("error", () => answer.complete || abandon());
+  // Ahead of Node's own listener, which takes an error for the end of an answer that has no length.
+  socket.prependOnceListener("error", () => answer.complete || abandon());
   if (!/^text\/event-stream\b/i.test(answer.headers["content-type"] ?? "")) return false;
   answer.on("data", (chunk: Buffer) => {
     socket.quiet = chunk.length <= MAX_COMMENT_BYTES && ONLY_COMMENTS.test(chunk.toString("latin1"));
   });
   return true;
+}
+
+/** A response that waits behind another on its connection is not told when that closes. */
+function whenClosed({ socket }: IncomingMessage, response: ServerResponse): Promise<void> {
+  return new Promise((resolve) => {
+    const closed = (): void => {
+      socket.off("close", closed);
+      resolve();
+    };
+    socket.setMaxListeners(0).once("close", closed);
+    response.once("close", closed);
+  });
 }
 
 /**
@@ -107,7 +120,7 @@ export async function proxy(
 ): Promise<void> {
   if (request.socket.destroyed) return;
   using connection = addConnection(row.id, port);
-  const over = new Promise((resolve) => response.once("close", resolve)).then(connection[Symbol.dispose]);
+  const over = whenClosed(request, response).then(connection[Symbol.dispose]);
   using awake = await use(core, row.id, "request");
   const socket = await connectLocal(awake.guest, port, connection.signal);
   socket.on("error", () => {});

@@ -1,6 +1,12 @@
 /** Lets an upgrade travel the same way as any request, until something takes its socket or answers it. */
 import { addAbortListener } from "node:events";
-import { type IncomingMessage, type OutgoingHttpHeaders, type RequestListener, type Server, ServerResponse } from "node:http";
+import {
+  type IncomingMessage,
+  type OutgoingHttpHeaders,
+  type RequestListener,
+  type Server,
+  ServerResponse,
+} from "node:http";
 import type { Socket } from "node:net";
 import { cut } from "./splice.ts";
 
@@ -9,6 +15,7 @@ const PROBE_AFTER_MS = 60_000;
 
 const upgrades = new WeakSet<IncomingMessage>();
 
+/** Whether it asks for an upgrade that has not yet been agreed to. */
 export function isUpgrade(request: IncomingMessage): boolean {
   return upgrades.has(request);
 }
@@ -25,6 +32,7 @@ export function acceptUpgrades(server: Server, serve: RequestListener, stopping:
     for (const socket of sockets) cut(socket);
   });
   server.on("upgrade", (request: IncomingMessage, socket: Socket, early: Buffer) => {
+    if (stopping.aborted) return void socket.destroy();
     socket.unshift(early);
     // Some clients offer HTTP/2 with every request, bodies included, and expect the offer to be ignored.
     if (/^h2c$/i.test(request.headers.upgrade ?? "")) {
@@ -45,13 +53,16 @@ export function acceptUpgrades(server: Server, serve: RequestListener, stopping:
     }
     socket.on("drain", () => response.emit("drain"));
     response.once("finish", () => socket.destroySoon());
+    socket.once("end", () => isUpgrade(request) && socket.destroy());
     upgrades.add(request);
     serve(request, response);
   });
 }
 
 /** Agrees to an upgrade. The socket is then the caller's. */
-export function switchProtocols({ socket }: IncomingMessage, headers: OutgoingHttpHeaders): Socket {
+export function switchProtocols(request: IncomingMessage, headers: OutgoingHttpHeaders): Socket {
+  const { socket } = request;
+  upgrades.delete(request);
   socket.write(encodeHead("HTTP/1.1 101 Switching Protocols", { ...headers, connection: "Upgrade" }));
   return socket.setNoDelay().setKeepAlive(true, PROBE_AFTER_MS);
 }

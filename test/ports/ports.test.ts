@@ -90,7 +90,9 @@ describe("access", () => {
   test("a browser swaps the token for a host-only cookie, which another sandbox's page cannot use", async () => {
     const { url, token } = shared;
     const { host, origin } = new URL(url);
-    const page = await ask(toward(url, `//elsewhere.test/?torpor_token=${token}&a=1`, { "sec-fetch-dest": "document" }));
+    const page = await ask(
+      toward(url, `//elsewhere.test/?torpor_token=${token}&a=1`, { "sec-fetch-dest": "document" }),
+    );
     expect(page).toMatchObject({ status: 302, headers: { location: `//${host}//elsewhere.test/?a=1` } });
     expect(page.headers["set-cookie"]).toEqual([`torpor_token=${token}; Path=/; HttpOnly; SameSite=Lax`]);
 
@@ -100,7 +102,9 @@ describe("access", () => {
     expect((await from({ origin: origin.replace("8000-", "3000-") })).status).toBe(200);
     const sibling = origin.replace(shared.id, `sbx${"a".repeat(16)}`);
     expect((await from({ origin: sibling })).status).toBe(401);
-    expect((await from({ referer: sibling, "sec-fetch-site": "same-site", "sec-fetch-mode": "no-cors" })).status).toBe(401);
+    expect((await from({ referer: sibling, "sec-fetch-site": "same-site", "sec-fetch-mode": "no-cors" })).status).toBe(
+      401,
+    );
   });
 
   test("the owner's API key passes and is withheld, while an application's own bearer token is passed on", async () => {
@@ -289,7 +293,12 @@ describe("sleeping", () => {
     const dropped = Promise.all([
       once(socket.resume(), "error"),
       once(await webSocket(box), "close"),
-      begin(box.to("/events")).then((stream) => buffer(stream).then(() => "whole", () => "cut")),
+      begin(box.to("/events")).then((stream) =>
+        buffer(stream).then(
+          () => "whole",
+          () => "cut",
+        ),
+      ),
       ask(box.to("/sleep/600")),
     ]);
     await box.get("/sleep/0.3");

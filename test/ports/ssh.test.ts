@@ -58,11 +58,19 @@ const isRunning = async (command) => (await daemon.exec(id, ["pgrep", "-fx", com
 
 describe("commands", () => {
   test("the printed entry needs no key and no prompt, and holds no secret", async () => {
-    const result = await ssh("-o", "SetEnv=GREETING=hello", "dev.torpor", "echo $GREETING $USER $PWD; echo no >&2; exit 7");
+    const result = await ssh(
+      "-o",
+      "SetEnv=GREETING=hello",
+      "dev.torpor",
+      "echo $GREETING $USER $PWD; echo no >&2; exit 7",
+    );
     expect(result).toMatchObject({ code: 7, stdout: "hello user /home/user\n", stderr: "no\n" });
     expect(config).not.toContain(daemon.key);
     expect((await ssh(`root@${id}`, "id -u")).stdout).toBe("0\n");
-    expect(await ssh(`nosuch@${id}`, "true")).toMatchObject({ code: 255, stderr: expect.stringContaining('no user "nosuch"') });
+    expect(await ssh(`nosuch@${id}`, "true")).toMatchObject({
+      code: 255,
+      stderr: expect.stringContaining('no user "nosuch"'),
+    });
   });
 
   test("bytes pass unchanged both ways, and the end of input arrives", async () => {
@@ -72,7 +80,10 @@ describe("commands", () => {
   });
 
   test("a reader that falls behind on both streams gets each byte once", async () => {
-    const channel = await (await scripted()).call("exec", "for i in 1 2; do head -c 5M /dev/zero; head -c 5M /dev/zero >&2; done");
+    const channel = await (await scripted()).call(
+      "exec",
+      "for i in 1 2; do head -c 5M /dev/zero; head -c 5M /dev/zero >&2; done",
+    );
     const slowly = async (stream) => {
       let bytes = 0;
       for await (const chunk of stream) bytes += await sleep(400, chunk.length);
@@ -84,7 +95,9 @@ describe("commands", () => {
   test("a terminal has the client's type and size, is resized, and takes Ctrl-C and signals", async () => {
     const { call } = await scripted();
     const pty = { term: "vt220", cols: 100, rows: 30 };
-    const shell = await call("exec", "trap 'stty size' WINCH; echo $TERM $(stty size); while :; do sleep 0.2; done", { pty });
+    const shell = await call("exec", "trap 'stty size' WINCH; echo $TERM $(stty size); while :; do sleep 0.2; done", {
+      pty,
+    });
     let screen = "";
     shell.on("data", (chunk) => {
       screen += chunk;
@@ -113,7 +126,10 @@ describe("commands", () => {
     const result = await run(["dev", "-u", "root", "cat;", "id", "-u", ">&2;", "exit 3"], "typed");
     expect(result).toMatchObject({ code: 3, stdout: "typed", stderr: "0\n" });
     expect(await run(["dev"], "echo $((6 * 7))\n")).toMatchObject({ code: 0, stdout: "42\n" });
-    expect(await run(["dev", "-t", "tty; kill -TERM $$"])).toMatchObject({ code: 143, stdout: expect.stringContaining("/dev/pts/") });
+    expect(await run(["dev", "-t", "tty; kill -TERM $$"])).toMatchObject({
+      code: 143,
+      stdout: expect.stringContaining("/dev/pts/"),
+    });
     expect(await run(["nosuch"])).toMatchObject({ code: 255, stderr: expect.stringContaining('no sandbox "nosuch"') });
   });
 });
@@ -154,12 +170,16 @@ describe("files", () => {
     writeFileSync(local("note"), "0123456789");
     const script = `mkdir work; cd work; pwd; put note a; put -f note b; rename a b; ln -s b soft; ln b hard; chmod 600 b
       ls -l; get soft fetched; rm hard; -rmdir ../work; -put note /etc/note; -get nothing; -get ../fifo; -chown 0 b; ls -1 ../many`;
-    const { code, stdout, stderr } = await openssh.start("sftp", ["-b", "-", id]).finish(script.replace(/; |\n +/g, "\n"));
+    const { code, stdout, stderr } = await openssh
+      .start("sftp", ["-b", "-", id])
+      .finish(script.replace(/; |\n +/g, "\n"));
     expect(code, stderr).toBe(0);
     expect(stdout).toContain("Remote working directory: /home/user/work");
     expect(stdout).toMatch(/-rw------- +\S+ user +user +10 \w{3} +\d+ \d\d:\d\d b\n/);
     expect(stdout.match(/^\.\.\/many\/\d+/gm)).toHaveLength(1500);
-    expect(stderr).toMatch(/rmdir.*Failure.*etc\/note.*Permission denied.*nothing.*not found.*setstat.*Permission denied/s);
+    expect(stderr).toMatch(
+      /rmdir.*Failure.*etc\/note.*Permission denied.*nothing.*not found.*setstat.*Permission denied/s,
+    );
     expect(readFileSync(local("fetched"), "utf8")).toBe("0123456789");
     expect(await daemon.sh(id, "ls work")).toBe("b\nsoft");
   });
