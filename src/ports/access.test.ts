@@ -16,7 +16,9 @@ test("taking the token out leaves the rest of a URL byte for byte", () => {
 });
 
 test("no spelling of a cookie's domain gets through", () => {
-  const parts = fc.array(fc.constantFrom(";", " ", "\t", "Domain", "; dOMAIN", "=", "=x.test", "; Path=/"), { size: "medium" });
+  const parts = fc.array(fc.constantFrom(";", " ", "\t", "Domain", "; dOMAIN", "=", "=x.test", "; Path=/"), {
+    size: "medium",
+  });
   const property = fc.property(parts, (attributes) => {
     const [cookie] = confineCookies([`a=1;${attributes.join("")}`]);
     expect(cookie.split(";").map((part) => part.split("=")[0].trim().toLowerCase())).not.toContain("domain");
@@ -28,5 +30,6 @@ test("a port's host is recognised in any letter case and under any domain", () =
   for (const host of [`80-${ID}.localhost:7466`, `80-${ID.toUpperCase()}.Example.Test.`, `80-${ID}`]) {
     expect(addressOf(host)).toEqual({ id: ID, port: 80 });
   }
-  for (const host of ["localhost", `${ID}.localhost`, `80-${ID}x.localhost`, undefined]) expect(addressOf(host)).toBeUndefined();
+  for (const host of ["localhost", `${ID}.localhost`, `80-${ID}x.localhost`, undefined])
+    expect(addressOf(host)).toBeUndefined();
 });

@@ -21,7 +21,16 @@ import { isUpgrade, switchProtocols } from "./upgrades.ts";
 import { relayWebSocket } from "./websocket.ts";
 
 export const MAX_HEADER_BYTES = 64 * 1024;
-const HOP_BY_HOP = ["connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "trailer", "upgrade", "expect"];
+const HOP_BY_HOP = [
+  "connection",
+  "keep-alive",
+  "proxy-connection",
+  "proxy-authorization",
+  "te",
+  "trailer",
+  "upgrade",
+  "expect",
+];
 /** Each of these reaches beyond the origin that sends it. */
 const SITE_WIDE = ["clear-site-data", "alt-svc"];
 const ONLY_COMMENTS = /^(?::[^\r\n]*[\r\n]|[\r\n])*$/;

@@ -15,7 +15,9 @@ test("packets come back as they were sent, however the bytes are cut", () => {
   const packets = fc.array(fc.tuple(fc.nat(255), fc.nat(2 ** 32 - 1), fc.maxSafeNat(), bytes));
   const property = fc.asyncProperty(packets, fc.integer({ min: 1, max: 80 }), async (sent, size) => {
     const all = Buffer.concat(sent.map(([type, id, offset, data]) => encodePacket(type, [id, BigInt(offset), data])));
-    const chunks = Array.from({ length: Math.ceil(all.length / size) }, (_, i) => all.subarray(i * size, (i + 1) * size));
+    const chunks = Array.from({ length: Math.ceil(all.length / size) }, (_, i) =>
+      all.subarray(i * size, (i + 1) * size),
+    );
     const read = (fields) => [fields.byte(), fields.uint32(), fields.uint64(), fields.string()];
     expect((await split(chunks)).map((packet) => read(new Fields(packet)))).toEqual(sent);
   });
