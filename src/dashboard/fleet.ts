@@ -7,7 +7,7 @@ import { present } from "../sandboxes/find.ts";
 import { choice, text } from "../schema/basics.ts";
 import { STATUSES } from "../schema/sandboxes.ts";
 import type { Fleet } from "./reports.ts";
-import { sliceTimeline, timelineStart } from "./timeline.ts";
+import { readTimeline } from "./timeline.ts";
 
 const PAGE_SIZE = 50;
 const SPANS_SECS = [300, 3600, 86_400];
@@ -47,20 +47,12 @@ export async function readFleet(core: Core, actor: Actor, query: FleetQuery): Pr
     .offset(query.page * PAGE_SIZE)
     .execute();
 
-  const now = core.clock.now();
-  const ageSecs = (now - (rows.at(-1)?.createdAt ?? now)) / 1000;
+  const ageSecs = Math.max(0, ...rows.map(({ createdAt }) => core.clock.now() - createdAt)) / 1000;
   const timelineSecs = query.timelineSecs ?? SPANS_SECS.find((secs) => secs > ageSecs) ?? Math.max(...SPANS_SECS);
-  const stretches = await core.store.db
-    .selectFrom("ledger")
-    .select(["sandboxId", "kind", "startedAt", "endedAt"])
-    .where("sandboxId", "in", ["", ...rows.map(({ id }) => id)])
-    .where("kind", "!=", "stored")
-    .where((row) => row("endedAt", "is", null).or("endedAt", ">", timelineStart(now, timelineSecs * 1000)))
-    .execute();
-  const items = (await present(core, rows)).map((sandbox) => {
-    const own = stretches.filter(({ sandboxId }) => sandboxId === sandbox.id);
-    return { ...sandbox, timeline: sliceTimeline(own, now, timelineSecs * 1000) };
-  });
+  const items = [];
+  for (const sandbox of await present(core, rows)) {
+    items.push({ ...sandbox, timeline: await readTimeline(core, sandbox, timelineSecs * 1000) });
+  }
   return {
     counts: Object.fromEntries(counts.map(({ status, count }) => [status, Number(count)])),
     pageSize: PAGE_SIZE,

@@ -80,7 +80,7 @@ function Totals(): VNode {
         using no CPU or memory
       </Stat>
       <Stat label="Memory freed" value={mebibytes(paused?.memoryMiB ?? 0)}>
-        what those are given when they run
+        their combined memory size
       </Stat>
       <Stat label={wake && !latencies?.wake ? "Median resume" : "Median wake"} value={wake ? millis(wake.p50Ms) : "–"}>
         {latencies?.pause ? `and ${millis(latencies.pause.p50Ms)} to pause` : "nothing has slept yet"}

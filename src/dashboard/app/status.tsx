@@ -6,7 +6,7 @@ import { duration, since } from "./format.ts";
 import { Choice } from "./parts.tsx";
 
 const AWAKE: Record<AwakeReason, string> = {
-  command: "running a command",
+  command: "busy with a command",
   file: "moving files",
   request: "serving a request",
   traffic: "network traffic",
