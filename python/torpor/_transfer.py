@@ -1,0 +1,100 @@
+"""Copying between this machine and a sandbox. A directory travels as one archive, far quicker than file by file."""
+
+import os
+import posixpath
+from contextlib import aclosing
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+from ._archive import create, draft_of, pack, unpack
+from ._content import counted, pieces_of, pieces_of_file
+from ._io import Chunks
+from ._modes import Async
+from ._transport import Transport
+from .commands import run_in_foreground
+from .errors import InvalidRequestError, NotFoundError, TorporError
+from .files import Files
+from .options import Content, TransferOptions
+from .records import Exit, Gap, Output, Transferred
+
+
+class Transfer:
+    def __init__(self, transport: Transport, sandbox_path: str, options: TransferOptions) -> None:
+        self._transport, self._io, self._sandbox_path = transport, transport.io, sandbox_path
+        self._files = Files(transport, Async, f"{sandbox_path}/files")
+        self._user = options.get("user")
+        self._report = options.get("on_progress") or (lambda _: None)
+
+    async def upload(self, local: Path, remote: str) -> Transferred:
+        source = local.stat()
+        if local.is_dir():
+            tally = Transferred(remote)
+            with TemporaryFile() as archive:
+                await self._io.offload(partial(pack, local, archive, tally))
+                archive.seek(0)
+                await self._files.mkdir(remote, user=self._user)
+                async for _ in self._tar(["-xof", "-"], remote, counted(pieces_of(self._io, archive), self._report)):
+                    pass
+            return tally
+        if remote.endswith("/") or await self._is_directory(remote):
+            remote = posixpath.join(remote, local.name)
+
+        def read() -> Chunks:
+            return counted(pieces_of_file(self._io, local), self._report)
+
+        # A pipe cannot be read a second time.
+        mode = source.st_mode & 0o777 if local.is_file() else None
+        entry = await self._files.write(remote, read() if mode is None else read, mode=mode, user=self._user)
+        return Transferred(entry.path, 1, entry.size)
+
+    async def download(self, remote: str, local: str) -> Transferred:
+        path = Path(local)
+        if await self._is_directory(remote):
+            tally = Transferred(local)
+            path.mkdir(parents=True, exist_ok=True)
+            with TemporaryFile(dir=path) as archive:
+                await self._save(self._tar(["-cf", "-", "."], remote, None), archive)
+                archive.seek(0)
+                await self._io.offload(partial(unpack, archive, path, tally))
+            return tally
+        # The name comes from the caller's path, never from the guest.
+        if local.endswith(os.sep) or path.is_dir():
+            path /= posixpath.basename(remote)
+        entry = await self._files.stat(remote, user=self._user)
+        chunks = self._files.read_stream(remote, user=self._user)
+        # Such as /dev/null, which must not be replaced.
+        if path.exists() and not path.is_file():
+            with path.open("wb") as device:
+                return Transferred(str(path), 1, await self._save(chunks, device))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        mode = path.stat().st_mode if path.exists() else entry.mode if entry.type == "file" else 0o644
+        with draft_of(path) as draft, create(draft, mode) as file:
+            return Transferred(str(path), 1, await self._save(chunks, file))
+
+    async def _save(self, chunks: Chunks, file: IO[bytes]) -> int:
+        async with aclosing(counted(chunks, self._report)) as source:
+            return sum([await self._io.offload(partial(file.write, chunk)) async for chunk in source])
+
+    async def _is_directory(self, remote: str) -> bool:
+        """Follows a symlink, as `cp` does for the paths that it is given."""
+        try:
+            return (await self._files.stat(f"{remote}/.", user=self._user)).type == "directory"
+        except (NotFoundError, InvalidRequestError):
+            return False
+
+    async def _tar(self, arguments: list[str], cwd: str, stdin: Content | None) -> Chunks:
+        options, said = {"cwd": cwd, "user": self._user}, b""
+        events = run_in_foreground(self._transport, Async, self._sandbox_path, ["tar", *arguments], stdin, options)
+        async with aclosing(events):
+            async for event in events:
+                if isinstance(event, Output) and event.type == "stdout":
+                    yield event.data
+                elif isinstance(event, Output):
+                    said = (said + event.data)[:2000]
+                elif isinstance(event, Gap):
+                    raise TorporError("unavailable", "Part of the directory was lost on the way.")
+                elif isinstance(event, Exit) and event.exit_code != 0:
+                    reason = said.decode(errors="replace").strip()
+                    raise TorporError("command_failed", f"Could not copy all of {cwd}: {reason}")

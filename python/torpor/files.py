@@ -1,0 +1,84 @@
+from collections.abc import Callable
+
+from ._content import PIECE_BYTES, as_bytes, is_whole, joined, pieces_of
+from ._io import Chunks
+from ._modes import M, method, stream_method
+from ._transport import Call, Remote
+from ._wire import given, parse
+from .errors import NotFoundError
+from .options import Content
+from .records import FileEntry
+
+
+class Files(Remote[M]):
+    """A sandbox's files. A path is absolute, starts with `~`, or is relative to where commands start.
+
+    `user` is whose permissions apply; the image's user unless given.
+    """
+
+    def _reading(self, path: str, user: str | None) -> Call:
+        return Call("GET", self._path, query={"path": path, "user": user})
+
+    @method
+    async def read(self, path: str, *, user: str | None = None) -> str:
+        """As UTF-8 text."""
+        return (await self._transport.read(self._reading(path, user), joined)).decode()
+
+    @method
+    async def read_bytes(self, path: str, *, user: str | None = None) -> bytes:
+        return await self._transport.read(self._reading(path, user), joined)
+
+    @stream_method
+    def read_stream(self, path: str, *, user: str | None = None) -> Chunks:
+        """For a file of any size."""
+        return self._transport.stream(self._reading(path, user))
+
+    @method
+    async def write(
+        self, path: str, content: Content | Callable[[], Content], *, mode: int | None = None, user: str | None = None
+    ) -> FileEntry:
+        """Writes the file whole or not at all, and makes its parents.
+
+        A stream is sent once; a function that opens one lets the call be retried.
+        """
+        query = {"path": path, "user": user, "mode": None if mode is None else f"{mode:03o}"}
+        call = Call("PUT", self._path, query=query, repeatable=True)
+        if isinstance(content, str | bytes | bytearray) and len(content) <= PIECE_BYTES:
+            call.body = as_bytes(content)
+        else:
+            call.body = lambda: pieces_of(self._transport.io, content() if callable(content) else content)
+            call.single_attempt = not (callable(content) or is_whole(content))
+        return parse(FileEntry, await self._transport.json(call))
+
+    @method
+    async def stat(self, path: str, *, user: str | None = None) -> FileEntry:
+        """Describes a symlink itself, not what it points to."""
+        return parse(FileEntry, await self._transport.get(self._at("stat"), path=path, user=user))
+
+    @method
+    async def exists(self, path: str, *, user: str | None = None) -> bool:
+        try:
+            return bool(await self._transport.get(self._at("stat"), path=path, user=user))
+        except NotFoundError:
+            return False
+
+    @method
+    async def mkdir(self, path: str, *, user: str | None = None) -> FileEntry:
+        """Makes its parents too."""
+        call = Call("POST", self._at("mkdir"), given({"path": path, "user": user}), repeatable=True)
+        return parse(FileEntry, await self._transport.json(call))
+
+    @method
+    async def move(self, source: str, target: str, *, user: str | None = None) -> FileEntry:
+        call = Call("POST", self._at("move"), given({"from": source, "to": target, "user": user}))
+        return parse(FileEntry, await self._transport.json(call))
+
+    @method
+    async def remove(self, path: str, *, recursive: bool = False, user: str | None = None) -> None:
+        query = {"path": path, "user": user, "recursive": recursive}
+        await self._transport.json(Call("DELETE", self._path, query=query))
+
+    @method
+    async def list(self, path: str = ".", *, limit: int | None = None, user: str | None = None) -> list[FileEntry]:
+        entries = await self._transport.pages(self._at("list"), limit, path=path, user=user)
+        return [parse(FileEntry, entry) for entry in entries]
