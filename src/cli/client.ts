@@ -25,6 +25,14 @@ export function subcommand(parent: Command, usage: string, description: string):
   return alias ? command.alias(alias) : command;
 }
 
+/** For a subcommand that passes options through: reads the flags between its sandbox and the words that follow. */
+export function operandsOf(cli: Command, rest: string[]): string[] {
+  const { operands, unknown } = cli.parseOptions(rest);
+  if (/^(-h|--help)$/.test(unknown[0] ?? "")) cli.help();
+  if (unknown.length) cli.error(`error: unknown option '${unknown[0]}'`);
+  return operands;
+}
+
 export function examples(...lines: string[]): string {
   return `\nExamples:\n${lines.map((line) => `  ${line}`).join("\n")}`;
 }

@@ -1,6 +1,6 @@
 /** `torpor sandbox list`, once or for as long as it is watched. */
 import type { Command } from "commander";
-import type { Sandbox, SandboxFilter } from "../sdk/index.ts";
+import type { Event, SandboxFilter, SandboxInfo } from "../sdk/index.ts";
 import { connect, subcommand } from "./client.ts";
 import { type Columns, type Format, pairs, print, printList, relative, size, table, toJson } from "./print.ts";
 import * as value from "./values.ts";
@@ -8,12 +8,12 @@ import * as value from "./values.ts";
 const ALL = ["PENDING", "RUNNING", "PAUSED", "ERROR", "TERMINATED"];
 const REDRAW_MS = 100;
 
-export function statusOf({ status, transition, pausedBy, terminatedBy }: Sandbox): string {
+export function statusOf({ status, transition, pausedBy, terminatedBy }: SandboxInfo): string {
   const why = transition ?? terminatedBy ?? pausedBy;
   return why ? `${status} (${why})` : status;
 }
 
-const COLUMNS: Columns<Sandbox> = {
+const COLUMNS: Columns<SandboxInfo> = {
   ID: (sandbox) => sandbox.id,
   NAME: (sandbox) => sandbox.name,
   STATUS: statusOf,
@@ -25,10 +25,17 @@ const COLUMNS: Columns<Sandbox> = {
   LABELS: (sandbox) => pairs(sandbox.labels),
 };
 
-function redraw(sandboxes: Sandbox[]): void {
+function redraw(sandboxes: SandboxInfo[]): void {
   const room = Math.max((process.stdout.rows || 24) - 3, 1);
   const more = sandboxes.length > room ? `\nand ${sandboxes.length - room} more` : "";
   print(`\x1b[H\x1b[J${table(sandboxes.slice(0, room), COLUMNS)}${more}`);
+}
+
+/** The record may have moved on by the time it is read, and a brief state is to be shown too. */
+function asOf({ status, cause }: Event, sandbox: SandboxInfo): SandboxInfo {
+  if (!status || status === sandbox.status) return sandbox;
+  const pausedBy = (["user", "idle", "timeout", "drain"] as const).find((by) => status === "PAUSED" && by === cause);
+  return { ...sandbox, status, transition: null, pausedBy: pausedBy ?? null, terminatedBy: null };
 }
 
 /** A terminal gets the table redrawn; anything else gets a line for each change. */
@@ -36,10 +43,12 @@ async function watch(filter: SandboxFilter, format: Format): Promise<void> {
   const torpor = await connect();
   // Read before the list, so that no change falls between the two.
   const [latest] = await torpor.events.list({ newestFirst: true, limit: 1 });
-  const shown = new Map((await torpor.list(filter)).reverse().map((sandbox) => [sandbox.id, sandbox]));
-  const newestFirst = (): Sandbox[] => [...shown.values()].sort((a, b) => b.createdAt.localeCompare(a.createdAt));
+  const shown = new Map<string, SandboxInfo>(
+    (await torpor.list(filter)).reverse().map((sandbox) => [sandbox.id, sandbox]),
+  );
+  const newestFirst = (): SandboxInfo[] => [...shown.values()].sort((a, b) => b.createdAt.localeCompare(a.createdAt));
   const onScreen = process.stdout.isTTY && !format.json && !format.quiet;
-  const line = (sandbox: Sandbox): void =>
+  const line = (sandbox: SandboxInfo): void =>
     print(
       format.json ? toJson(sandbox, 0) : format.quiet ? sandbox.id : (table([sandbox], COLUMNS).split("\n")[1] ?? ""),
     );
@@ -49,7 +58,7 @@ async function watch(filter: SandboxFilter, format: Format): Promise<void> {
 
   const statuses = [filter.status ?? ALL.slice(0, -1)].flat().map((status) => status.toUpperCase());
   const accountId = filter.accountId && (await torpor.accounts.get(filter.accountId)).id;
-  const matches = (sandbox: Sandbox): boolean =>
+  const matches = (sandbox: SandboxInfo): boolean =>
     statuses.includes(sandbox.status) &&
     (!accountId || sandbox.accountId === accountId) &&
     Object.entries(filter.labels ?? {}).every(([key, wanted]) =>
@@ -58,7 +67,7 @@ async function watch(filter: SandboxFilter, format: Format): Promise<void> {
   let due = false;
   for await (const event of torpor.events.follow({ cursor: latest?.id ?? 0 })) {
     if (!event.type.startsWith("sandbox.")) continue;
-    const sandbox = await torpor.get(event.sandboxId);
+    const sandbox = asOf(event, await torpor.get(event.sandboxId));
     const left = !matches(sandbox) && shown.delete(sandbox.id);
     if (matches(sandbox)) shown.set(sandbox.id, sandbox);
     else if (!left) continue;

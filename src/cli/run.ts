@@ -1,6 +1,6 @@
 /** `torpor sandbox run`, and the commands that steer what it leaves in the background. */
 import type { Command as Cli, OptionValues } from "commander";
-import { examples, reportFailure, sandboxOf, subcommand } from "./client.ts";
+import { examples, operandsOf, reportFailure, sandboxOf, subcommand } from "./client.ts";
 import { printList, printRecord, relative } from "./print.ts";
 import * as value from "./values.ts";
 
@@ -46,10 +46,7 @@ export function runCommands(parent: Cli): void {
       )}`,
     )
     .action(async (id: string, rest: string[], _, cli: Cli) => {
-      // Flags may also stand between the sandbox and the command.
-      const { operands, unknown } = cli.parseOptions(rest);
-      if (/^(-h|--help)$/.test(unknown[0] ?? "")) cli.help();
-      if (unknown.length) cli.error(`error: unknown option '${unknown[0]}'`);
+      const operands = operandsOf(cli, rest);
       await run(id, operands, cli.opts()).catch((error: unknown) => reportFailure(error, cli.opts().json, OWN_FAILURE));
     });
 
