@@ -77,6 +77,7 @@ export class Commands {
     try {
       const { command, events } = await Promise.race([starting, stopped]);
       started = true;
+      stop.signal.throwIfAborted();
       stop.signal.addEventListener("abort", () => hangUp.abort(stop.signal.reason));
       if (!inline) feed(command, stdin, !spec.openStdin, stop.signal).catch((error: unknown) => stop.abort(error));
       yield { type: "start", command };

@@ -20,6 +20,7 @@ export type { FileOptions, Files, WriteOptions } from "./files.ts";
 export type { ImportOptions } from "./images.ts";
 export type { OutputEvent, OutputOptions } from "./output.ts";
 export { type ExecOptions, type Hold, type ResumeOptions, Sandbox, type WaitOptions } from "./sandbox.ts";
-export type { TransferOptions, Transferred } from "./transfer.ts";
+export type { Transferred } from "./tally.ts";
+export type { TransferOptions } from "./transfer.ts";
 export type { CallOptions, ClientOptions, Content, ListOptions, OnceOptions } from "./transport.ts";
 export type * from "./types.ts";

@@ -8,7 +8,8 @@ import { Files } from "./files.ts";
 import { type CollectOptions, collect } from "./output.ts";
 import { Ports } from "./ports.ts";
 import type { CheckpointFilter, SnapshotFilter } from "./resources.ts";
-import type { TransferOptions, Transferred } from "./transfer.ts";
+import type { Transferred } from "./tally.ts";
+import type { TransferOptions } from "./transfer.ts";
 import { type CallOptions, type ClientOptions, type OnceOptions, route, Transport } from "./transport.ts";
 import type * as T from "./types.ts";
 

@@ -1,11 +1,12 @@
-/** Copying between this machine and a sandbox. A directory travels as one tar stream, which is far quicker than its files one by one. */
-import { createReadStream, createWriteStream, readdirSync, statSync } from "node:fs";
+/** Copying between this machine and a sandbox. */
+import { createReadStream, createWriteStream, statSync } from "node:fs";
 import { mkdir, realpath, rename, rm } from "node:fs/promises";
 import { basename, dirname, join, posix } from "node:path";
 import { pipeline } from "node:stream/promises";
-import type { Commands, StreamOptions } from "./commands.ts";
+import { archiveOf, type Inside, uploadDirectory } from "./directories.ts";
 import { invalid, TorporError } from "./errors.ts";
 import type { FileOptions, Files } from "./files.ts";
+import { Tally, type Transferred } from "./tally.ts";
 import { draftBeside, Unpacker } from "./unpack.ts";
 
 const READ_BYTES = 2 ** 20;
@@ -13,46 +14,6 @@ const READ_BYTES = 2 ** 20;
 export interface TransferOptions extends FileOptions {
   /** Called with the bytes of content so far. */
   onProgress?: ((bytes: number) => void) | undefined;
-}
-
-export interface Transferred {
-  /** The file or directory that was written. */
-  path: string;
-  files: number;
-  bytes: number;
-  /** Devices, pipes and, in a download, symlinks that lead out of the directory. */
-  skipped: string[];
-}
-
-interface Inside {
-  files: Files;
-  commands: Commands;
-}
-
-class Tally implements Transferred {
-  path: string;
-  files = 0;
-  bytes = 0;
-  skipped: string[] = [];
-  readonly #onProgress: TransferOptions["onProgress"];
-
-  constructor(path: string, onProgress: TransferOptions["onProgress"]) {
-    this.path = path;
-    this.#onProgress = onProgress;
-  }
-
-  add(bytes: number): void {
-    this.bytes += bytes;
-    this.#onProgress?.(this.bytes);
-  }
-
-  async *oneFile(chunks: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
-    [this.files, this.bytes] = [1, 0];
-    for await (const chunk of chunks) {
-      yield chunk;
-      this.add(chunk.length);
-    }
-  }
 }
 
 /** Follows a symlink, as `cp` does for the paths that it is given. */
@@ -66,46 +27,12 @@ function isRemoteDirectory(files: Files, path: string, options: FileOptions): Pr
   );
 }
 
-async function* runTar(commands: Commands, args: string[], options: StreamOptions): AsyncGenerator<Buffer> {
-  let said = "";
-  for await (const event of commands.stream(["tar", ...args], options)) {
-    if (event.type === "stdout") yield event.data;
-    else if (event.type === "stderr") said = `${said}${event.data}`.slice(0, 2000);
-    else if (event.type === "gap") throw new TorporError("unavailable", "Part of the directory was lost on the way.");
-    else if (event.type === "exit" && event.exitCode !== 0) {
-      throw new TorporError("command_failed", `Could not copy all of ${options.cwd}: ${said.trim()}`);
-    }
-  }
-}
-
-async function uploadDirectory({ files, commands }: Inside, local: string, tally: Tally, options: FileOptions) {
-  // Not the directory itself, whose owner and mode are to stay as they are.
-  const names = readdirSync(local).map((name) => `./${name}`);
-  await files.mkdir(tally.path, options);
-  if (names.length === 0) return;
-  const { Pack } = await import("tar/pack");
-  const pack = new Pack({
-    cwd: local,
-    portable: true,
-    strict: true,
-    filter: (path, stat) => {
-      if (!("isFile" in stat) || stat.isDirectory() || stat.isSymbolicLink()) return true;
-      if (!stat.isFile()) return !tally.skipped.push(posix.normalize(path));
-      tally.files++;
-      tally.add(stat.size);
-      return true;
-    },
-  });
-  for (const name of names) pack.add(name);
-  for await (const _ of runTar(commands, ["-xof", "-"], { ...options, cwd: tally.path, stdin: pack.end() }));
-}
-
 export async function upload(
   sandbox: Inside,
   local: string,
   remote: string,
   { onProgress, ...options }: TransferOptions,
-) {
+): Promise<Transferred> {
   const source = statSync(local);
   const tally = new Tally(remote, onProgress);
   if (source.isDirectory()) await uploadDirectory(sandbox, local, tally, options);
@@ -145,13 +72,11 @@ export async function download(
   remote: string,
   local: string,
   { onProgress, ...options }: TransferOptions,
-) {
+): Promise<Transferred> {
   const tally = new Tally(local, onProgress);
   if (await isRemoteDirectory(sandbox.files, remote, options)) {
     await mkdir(local, { recursive: true });
-    await new Unpacker(await realpath(local), tally).unpack(
-      runTar(sandbox.commands, ["-cf", "-", "."], { ...options, cwd: remote }),
-    );
+    await new Unpacker(await realpath(local), tally).unpack(archiveOf(sandbox, remote, options));
   } else {
     // The name comes from the caller's path, never from the guest.
     if (local.endsWith("/") || statSync(local, { throwIfNoEntry: false })?.isDirectory())

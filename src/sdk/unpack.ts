@@ -6,14 +6,9 @@ import * as fs from "node:fs";
 import { dirname, join, sep } from "node:path";
 import type { ReadEntry } from "tar";
 import { TorporError } from "./errors.ts";
+import type { Tally } from "./tally.ts";
 
 const MAX_DEPTH = 256;
-
-interface Tally {
-  files: number;
-  skipped: string[];
-  add(bytes: number): void;
-}
 
 export function draftBeside(path: string): string {
   return join(dirname(path), `.torpor-${crypto.randomUUID()}`);
