@@ -50,8 +50,9 @@ export function fileTools(tools: Tools): void {
     },
     async ({ files }, { path, content, encoding, ...options }) => {
       // Buffer.from would skip what is not base64, and write something else.
-      const bytes = encoding === "base64" ? Buffer.from(atob(content), "latin1") : content;
-      const written = await files.write(path, bytes, options);
+      if (encoding === "base64" && !z.base64().safeParse(content.replace(/\s/g, "")).success)
+        throw new Error("The content is not base64.");
+      const written = await files.write(path, Buffer.from(content, encoding), options);
       return `Wrote ${written.size} bytes to ${written.path}.`;
     },
   );
