@@ -121,7 +121,7 @@ export async function withFreshKernel(
   return { ...files, memory };
 }
 
-async function warmUp(guest: Guest): Promise<void> {
+export async function warmUp(guest: Guest): Promise<void> {
   // An image with no shell, or an unknown user, has nothing to warm; the latter shows at its first command.
   const command = await startCommand(guest, { command: WARM_UP, timeoutSecs: 30 }).catch(() => undefined);
   if (!command) return;

@@ -18,6 +18,20 @@ import { JAIL } from "./machine.ts";
 const O_PATH = 0o10000000;
 const LOG_TAIL_BYTES = 600;
 
+/** Going through a descriptor follows no symlink, and lifts the limit of 107 bytes on a socket's path. */
+export async function connectSocket(path: string): Promise<Socket> {
+  const fd = openSync(path, O_PATH | constants.O_NOFOLLOW);
+  try {
+    if (!fstatSync(fd).isSocket()) throw new Error(`${basename(path)} is not a socket`);
+    const socket = connect(`/proc/self/fd/${fd}`);
+    await once(socket, "connect");
+    // A failure shows as the monitor closing.
+    return socket.on("error", () => {});
+  } finally {
+    closeSync(fd);
+  }
+}
+
 /**
  * One VM's files. Its jail sees `ro/` and `rw/`, which hold hard links. QEMU could swap a name in `rw/` for a symlink,
  * so the daemon uses each of those files only through a second link that the jail cannot see.
@@ -65,18 +79,8 @@ export class VmDirectory {
     linkSync(this.file(name), join(this.path, "rw", name));
   }
 
-  /** Going through a descriptor follows no symlink, and lifts the limit of 107 bytes on a socket's path. */
-  async connect(name: string): Promise<Socket> {
-    const fd = openSync(join(this.path, "rw", name), O_PATH | constants.O_NOFOLLOW);
-    try {
-      if (!fstatSync(fd).isSocket()) throw new Error(`${name} is not a socket`);
-      const socket = connect(`/proc/self/fd/${fd}`);
-      await once(socket, "connect");
-      // A failure shows as the monitor closing.
-      return socket.on("error", () => {});
-    } finally {
-      closeSync(fd);
-    }
+  connect(name: string): Promise<Socket> {
+    return connectSocket(join(this.path, "rw", name));
   }
 
   /** QEMU's last words. */

@@ -1,0 +1,263 @@
+import { randomBytes } from "node:crypto";
+import { existsSync, readFileSync } from "node:fs";
+import { join } from "node:path";
+import { PutObjectCommand } from "@aws-sdk/client-s3";
+import { afterAll, afterEach, beforeAll, describe, expect, test } from "vitest";
+import { until } from "./support/api.ts";
+import { count, startCounter, TestCluster } from "./support/cluster.ts";
+
+const cluster = new TestCluster({ TORPOR_LEASE_SECS: "12" });
+let a, b, c;
+let fromSingleMachine;
+
+const replicated = (id) => until(async () => (await a.sandbox(id)).replicated);
+const snapshotsOf = async (id) => (await a.get(`snapshots?sourceSandboxId=${id}`)).items;
+const stateOf = async (id) =>
+  JSON.parse((await cluster.query("select manifest from states where holder = $1", id))[0].manifest);
+const isStopped = (pid) => /^State:\s+T/m.test(readFileSync(`/proc/${pid}/status`, "utf8"));
+
+async function pidOf(node, id) {
+  const [{ vmId }] = await cluster.query(`select "vmId" from sandboxes where id = $1`, id);
+  return node.vms().find((vm) => vm.id === vmId).pid;
+}
+
+/** A sandbox on this node whose counter has said 1. */
+async function counting(node, body = {}) {
+  await cluster.nodeBecomes(node, "READY");
+  const { id, nodeId } = await node.post("sandboxes", body);
+  expect(nodeId).toBe(node.id);
+  await startCounter(node, id);
+  expect(await count(node, id)).toBe(1);
+  return id;
+}
+
+beforeAll(async () => {
+  await cluster.start();
+  a = await cluster.addMachine();
+  await a.start();
+  const { apiKey } = await a.post("accounts", { name: "early" });
+  const [running, paused] = [await a.create(), await a.as(apiKey).create({ name: "sleeper" })];
+  for (const id of [running, paused]) await startCounter(a, id).then(() => count(a, id));
+  await a.pause(paused);
+  fromSingleMachine = { running, paused, apiKey };
+  await a.stop();
+  await cluster.join(a);
+  b = await cluster.join(await cluster.addMachine({ TORPOR_EVICT_AFTER_SECS: "1" }));
+  c = await cluster.join(await cluster.addMachine({ TORPOR_MAX_MEMORY_MIB: "16384" }));
+});
+afterAll(() => cluster.destroy());
+afterEach(async () => {
+  cluster.setS3Reachable(true);
+  for (const { id } of (await a.get("sandboxes")).items) await a.remove(id);
+});
+
+describe("three nodes", () => {
+  test("a single machine's home moves in with its running and paused sandboxes, keys and usage", async () => {
+    const { running, paused, apiKey } = fromSingleMachine;
+    expect(await count(b, running)).toBe(2);
+    await c.as(apiKey).resume("Sleeper");
+    expect(await count(c.as(apiKey), paused)).toBe(2);
+    expect((await b.as(apiKey).get("usage")).pausedSecs).toBeGreaterThan(0);
+    expect((await b.get(`events?sandboxId=${paused}`)).items.map(({ type }) => type)).toEqual([
+      "sandbox.created",
+      "sandbox.paused",
+      "sandbox.resumed",
+    ]);
+  });
+
+  test("any node serves commands, streams and files of a sandbox on another", async () => {
+    const id = await counting(a, { name: "Far away" });
+    const bytes = randomBytes(3 << 20);
+    await b.write(encodeURIComponent("far away"), "data", bytes);
+    expect((await c.read(id, "data")).equals(bytes)).toBe(true);
+    const seen = [];
+    for await (const event of b.events("POST", `sandboxes/${id}/exec?stream`, { command: "echo one; exit 3" }))
+      seen.push(event);
+    expect(seen).toMatchObject([{ type: "start" }, { data: Buffer.from("one\n") }, { exitCode: 3 }]);
+    await expect(b.as("wrong").exec(id, "true")).rejects.toMatchObject({ status: 401 });
+    const { base } = (await stateOf(id)).memory;
+    expect(
+      (
+        await a.fetch("GET", `/link/blobs/${base.id}/0`, undefined, {
+          headers: { "x-torpor-link": `1.${Date.now()}.guess` },
+        })
+      ).status,
+    ).toBe(404);
+    expect(await c.pause(id).then(() => b.resume(id))).toMatchObject({ status: "RUNNING", nodeId: a.id });
+  });
+
+  test("an account's limit and bill hold across nodes, and a key makes one sandbox whichever node it reaches", async () => {
+    const { apiKey } = await a.post("accounts", { name: "team", limits: { activeSandboxes: 2 } });
+    const made = await Promise.allSettled([a, b, c, a, b, c].map((node) => node.as(apiKey).create()));
+    expect(made.map(({ reason }) => reason?.code ?? "made").sort()).toEqual([
+      ...Array(4).fill("limit_exceeded"),
+      "made",
+      "made",
+    ]);
+    for (const { value } of made) if (value) await b.remove(value);
+    const usages = await Promise.all([a, b, c].map((node) => node.as(apiKey).get("usage?groupBy=sandbox")));
+    expect(new Set(usages.map(({ cost }) => cost)).size).toBe(1);
+    expect(usages[0].groups).toHaveLength(2);
+
+    const create = (node) => node.call("POST", "sandboxes", {}, { headers: { "idempotency-key": "once" } });
+    expect((await create(a)).id).toBe((await create(b)).id);
+  });
+
+  test("snapshots, checkpoints, images and volumes work from every node, even before S3 has them", async () => {
+    cluster.setS3Reachable(false);
+    await a.post("volumes", { name: "shared", sizeGiB: 1 });
+    const writer = await a.create({ volumes: [{ name: "shared", path: "/data" }] });
+    await a.sh(writer, "echo kept > /data/note");
+    await a.remove(writer);
+    const source = await counting(a);
+    await a.write(source, "file", "mine");
+    const snapshot = await a.post(`sandboxes/${source}/snapshots`);
+    const checkpoint = await a.post(`sandboxes/${source}/checkpoints`);
+    await b.post("images", { name: "warm", snapshotId: snapshot.id });
+
+    const copy = await b.post("sandboxes", { snapshotId: snapshot.id });
+    expect([copy.nodeId, await count(b, copy.id)]).toEqual([b.id, 2]);
+    expect(await count(c, await c.create({ image: "warm" }))).toBe(2);
+    const restored = await c.create({ checkpointId: checkpoint.id, volumes: [{ name: "shared", path: "/data" }] });
+    expect(await c.sh(restored, "cat file /data/note")).toBe("minekept");
+  });
+
+  test("copies are made once, evicted when cold, checked when fetched, and collected when unwanted", async () => {
+    const [id, doomed] = [await counting(b), await counting(b)];
+    for (const each of [id, doomed]) await b.pause(each).then(() => replicated(each));
+    const [{ memory }, damaged] = [await stateOf(id), (await stateOf(doomed)).memory.delta];
+    const keys = await cluster.s3.keys();
+    expect(keys.filter((key) => key.startsWith(memory.base.id))).toHaveLength(1);
+    await until(() => [memory.delta, damaged].every((blob) => !existsSync(join(b.home, "blobs", blob.id))));
+
+    await b.resume(id);
+    expect(await count(b, id)).toBe(2);
+    const Key = keys.find((key) => key.startsWith(damaged.id));
+    await cluster.s3.send(new PutObjectCommand({ Bucket: "torpor", Key, Body: randomBytes(damaged.size) }));
+    await expect(b.resume(doomed)).rejects.toMatchObject({ code: "state_damaged" });
+
+    await b.remove(id);
+    await until(async () => !(await cluster.s3.keys()).some((key) => key.startsWith(memory.delta.id)));
+  });
+
+  test("a drained node's sandboxes wake elsewhere, and it gets no new ones", async () => {
+    const id = await counting(b);
+    expect(await a.post(`nodes/${b.id}/drain`)).toMatchObject({ id: b.id, status: "DRAINING", running: 0 });
+    expect(await a.sandbox(id)).toMatchObject({ status: "PAUSED", pausedBy: "drain", replicated: true, nodeId: b.id });
+    expect(await count(b, id)).toBe(2);
+    expect((await a.sandbox(id)).nodeId).not.toBe(b.id);
+    expect((await b.post("sandboxes")).nodeId).not.toBe(b.id);
+    await a.post(`nodes/${b.id}/undrain`);
+  });
+
+  test("a full node passes creates and resumes to one that has room", async () => {
+    const id = await counting(c);
+    await c.pause(id);
+    // As if a large sandbox ran there.
+    const filler = await counting(c, { autoSuspendSecs: 0 });
+    await cluster.query(`update sandboxes set "memoryMiB" = 16000 where id = $1`, filler);
+    expect((await c.post("sandboxes")).nodeId).not.toBe(c.id);
+    expect((await c.resume(id)).nodeId).not.toBe(c.id);
+    expect(await count(c, id)).toBe(2);
+  });
+
+  test("a database crash and an S3 outage under load lose nothing", async () => {
+    const ids = [await counting(a), await counting(b), await counting(c)];
+    let loaded = true;
+    const retrying = (call) =>
+      until(() => call().catch((error) => (error.code === "unavailable" ? false : Promise.reject(error))));
+    const load = ids.map(async (id, i) => {
+      const node = [b, c, a][i];
+      let expected = 2;
+      for (; loaded; expected++) {
+        await retrying(() => node.pause(id));
+        await retrying(() => node.resume(id));
+        expect(await retrying(() => count(node, id))).toBe(expected);
+      }
+      return expected;
+    });
+    const cycles = async () =>
+      Number((await cluster.query("select count(*) from events where type = 'sandbox.resumed'"))[0].count);
+    const moreCycles = async () => {
+      const before = await cycles();
+      await until(async () => (await cycles()) >= before + 3);
+    };
+    await moreCycles();
+    cluster.setS3Reachable(false);
+    for (let crash = 0; crash < 3; crash++) {
+      await cluster.postgres.stop();
+      await cluster.postgres.start();
+      await moreCycles();
+    }
+    loaded = false;
+    for (const last of await Promise.all(load)) expect(last).toBeGreaterThan(2);
+    expect(await a.pause(ids[0])).toMatchObject({ replicated: false });
+    cluster.setS3Reachable(true);
+    await replicated(ids[0]);
+  });
+
+  test("when the database is away for longer than a lease, VMs stop, and then all carry on", async () => {
+    const id = await counting(b);
+    const pid = await pidOf(b, id);
+    await cluster.postgres.stop();
+    const stoppedAt = Date.now();
+    await until(() => isStopped(pid) && Date.now() - stoppedAt > 13_000);
+    await cluster.postgres.start();
+    for (const node of [a, b, c]) await cluster.nodeBecomes(node, "READY");
+    expect([await count(a, id), await pidOf(b, id)]).toEqual([2, pid]);
+  });
+
+  test("a node that is cut off stops its VMs before it is lost, and keeps them as snapshots when it returns", async () => {
+    const id = await counting(c);
+    const pid = await pidOf(c, id);
+    await c.host.cutOff();
+    await until(() => isStopped(pid));
+    expect((await cluster.query("select status from nodes where id = $1", c.id))[0].status).toBe("READY");
+    await cluster.nodeBecomes(c, "LOST");
+    expect(await a.sandbox(id)).toMatchObject({ status: "TERMINATED", terminatedBy: "node_lost" });
+    expect(isStopped(pid)).toBe(true);
+
+    await c.host.reconnect();
+    await cluster.nodeBecomes(c, "READY");
+    const [snapshot, ...others] = await snapshotsOf(id);
+    expect([snapshot.kind, others]).toEqual(["node_lost", []]);
+    expect(await count(a, await a.create({ snapshotId: snapshot.id }))).toBe(2);
+    expect(c.vms().map((vm) => vm.pid)).not.toContain(pid);
+  });
+
+  test("a killed node's copied sandboxes resume elsewhere, and the others end without being rolled back", async () => {
+    const [copied, ahead] = [await counting(c), await counting(c)];
+    for (const id of [copied, ahead]) await c.pause(id).then(() => replicated(id));
+    cluster.setS3Reachable(false);
+    await c.resume(ahead);
+    expect(await count(c, ahead)).toBe(2);
+    await c.pause(ahead);
+    await c.stop("SIGKILL");
+    cluster.setS3Reachable(true);
+    expect(await a.sandbox(copied)).toMatchObject({ status: "PAUSED" });
+    await expect(a.resume(copied)).rejects.toMatchObject({ code: "unavailable" });
+
+    await cluster.nodeBecomes(c, "LOST");
+    await a.resume(copied);
+    expect(await count(b, copied)).toBe(2);
+    expect(await a.sandbox(ahead)).toMatchObject({ status: "TERMINATED", terminatedBy: "node_lost" });
+    const billed = async () => (await a.get(`usage?sandboxId=${ahead}`)).diskGiBSecs;
+    const billedAtLoss = await billed();
+    const [earlier] = await snapshotsOf(ahead);
+    expect(await count(a, await a.create({ snapshotId: earlier.id }))).toBe(2);
+    expect(await billed()).toBe(billedAtLoss);
+
+    await c.start();
+    const [latest, ...older] = await snapshotsOf(ahead);
+    expect(older).toEqual([earlier]);
+    expect(await count(a, await a.create({ snapshotId: latest.id }))).toBe(3);
+  });
+
+  test("a node that is told to stop hands over its processes, and its home refuses to start alone", async () => {
+    const id = await counting(b);
+    await b.stop();
+    expect(b.vms()).toEqual([]);
+    expect(await count(a, id)).toBe(2);
+    await expect(b.start({ TORPOR_DATABASE_URL: "" })).rejects.toThrow(/belongs with another database/);
+  });
+});
