@@ -14,7 +14,7 @@ const NUMBER = String.raw`(\d+(?:\.\d+)?|\.\d+)`;
 /** Seconds, from `90`, `30m`, `1.5 hours` or `1h30m`. A bare number is in `bareSecs`. */
 export function parseDuration(typed: string, bareSecs = 1): number {
   const text = typed.trim().toLowerCase();
-  if (new RegExp(`^${NUMBER}$`).test(text)) return Number(text) * bareSecs;
+  if (text.length <= 64 && new RegExp(`^${NUMBER}$`).test(text)) return Number(text) * bareSecs;
   const parts = text.length <= 64 ? [...text.matchAll(new RegExp(String.raw`${NUMBER}\s*([a-z]+)\s*`, "gy"))] : [];
   const secs = parts.reduce(
     (sum, [, count, unit = ""]) => sum + Number(count) * (SECONDS.find(([name]) => name.test(unit))?.[1] ?? Number.NaN),
@@ -28,6 +28,7 @@ export function parseDuration(typed: string, bareSecs = 1): number {
 export function parseSize(typed: string, bareBytes = 1): number {
   const [, count, unit] =
     new RegExp(String.raw`^${NUMBER}\s*(b|[kmgt](?:i|i?b)?)?$`).exec(typed.trim().toLowerCase()) ?? [];
-  if (!count) throw new TorporError("invalid_request", `"${typed}" is not a size. Try 512MiB or 2GiB.`);
+  if (!count || count.length > 64)
+    throw new TorporError("invalid_request", `"${typed}" is not a size. Try 512MiB or 2GiB.`);
   return Math.round(Number(count) * (unit ? 1024 ** "bkmgt".indexOf(unit.charAt(0)) : bareBytes));
 }

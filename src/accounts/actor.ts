@@ -8,6 +8,8 @@ export const ADMIN_ID = "acc0000000000000000";
 export interface Actor {
   accountId: string;
   admin: boolean;
+  /** Absent for the key in the settings, which cannot be revoked. */
+  keyId?: string;
 }
 
 export const ADMIN: Actor = { accountId: ADMIN_ID, admin: true };

@@ -23,11 +23,17 @@ export async function authenticate(db: Db, adminKey: string, given: string | und
   if (sameSecret(key, adminKey)) return ADMIN;
   const found = await db
     .selectFrom("apiKeys")
-    .select("accountId")
+    .select(["id", "accountId"])
     .where("hash", "=", hash("sha256", key))
     .executeTakeFirst();
   if (!found) throw new TorporError("unauthorized", "The API key is wrong or has been revoked.");
-  return { accountId: found.accountId, admin: found.accountId === ADMIN_ID };
+  return { accountId: found.accountId, admin: found.accountId === ADMIN_ID, keyId: found.id };
+}
+
+/** For a call that never ends by itself. */
+export async function requireUnrevoked(db: Db, { keyId }: Actor): Promise<void> {
+  if (!keyId || (await db.selectFrom("apiKeys").select("id").where("id", "=", keyId).executeTakeFirst())) return;
+  throw new TorporError("unauthorized", "The API key has been revoked.");
 }
 
 export async function listKeys(db: Db, accountId: string): Promise<ApiKey[]> {

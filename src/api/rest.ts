@@ -2,7 +2,7 @@
 import swagger from "@fastify/swagger";
 import type { FastifyRequest } from "fastify";
 import { jsonSchemaTransform, jsonSchemaTransformObject } from "fastify-type-provider-zod";
-import type { z } from "zod";
+import { z } from "zod";
 import { authenticate } from "../accounts/keys.ts";
 import { ERROR_STATUS, TorporError } from "../errors.ts";
 import type { Core } from "../sandboxes/core.ts";
@@ -54,6 +54,10 @@ function readBodies(app: App): void {
   // The route decides how a body is read, since tools such as curl label everything as a form.
   app.addHook("onRequest", async ({ raw, routeOptions }) => {
     raw.headers["content-type"] = routeOptions.config.rawBody ? "application/octet-stream" : "application/json";
+  });
+  // Otherwise `fork?count=3` would quietly make one fork.
+  app.addHook("onRoute", ({ schema }) => {
+    if (schema) schema.querystring ??= z.strictObject({});
   });
   app.setValidatorCompiler<z.ZodType>(({ schema, httpPart = "request" }) => (data: unknown) => {
     const parsed = schema.safeParse(data ?? {});

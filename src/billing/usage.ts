@@ -111,7 +111,9 @@ async function groupsOf(db: Db, filter: UsageFilter, all: Stretches): Promise<Us
     const byKey = new Map<string, Stretches>();
     for (const stretch of all) {
       const key = stretch[`${groupBy}Id`];
-      byKey.set(key, [...(byKey.get(key) ?? []), stretch]);
+      const group = byKey.get(key) ?? [];
+      group.push(stretch);
+      byKey.set(key, group);
     }
     const named = db.selectFrom(groupBy === "sandbox" ? "sandboxes" : "accounts").select(["id", "name"]);
     const names = new Map((await named.where("nameKey", "is not", null).execute()).map(({ id, name }) => [id, name]));

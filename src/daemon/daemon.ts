@@ -11,7 +11,7 @@ import { pruneEvents } from "../sandboxes/events.ts";
 import { installBase } from "../sandboxes/import.ts";
 import { drain, reportIn } from "../sandboxes/nodes.ts";
 import { findOrigin } from "../sandboxes/origins.ts";
-import { recover } from "../sandboxes/recover.ts";
+import { markAlive, recover } from "../sandboxes/recover.ts";
 import { prepareSpare } from "../sandboxes/sessions.ts";
 import { tick, watchSandboxes } from "../sandboxes/supervise.ts";
 import type { Settings } from "../settings.ts";
@@ -121,7 +121,9 @@ export async function startDaemon(settings: Settings, options: DaemonOptions = {
   const url = localUrl(app.server.address() as AddressInfo);
   await announce(home, { url, apiKey });
   if (!options.clock) repeat(core, TICK_MS, () => tick(core));
-  repeat(core, UPKEEP_MS, () => Promise.all([core.store.maintain(), pruneEvents(core), pruneIdempotencyKeys(core)]));
+  repeat(core, UPKEEP_MS, () =>
+    Promise.all([core.store.maintain(), pruneEvents(core), pruneIdempotencyKeys(core), markAlive(core)]),
+  );
   core.states.collector.sweep().catch((err: unknown) => log.warn({ err }, "could not look for leftover files"));
   return { url, apiKey, core, stop, lost };
 }

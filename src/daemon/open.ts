@@ -20,6 +20,7 @@ import { packageRoot } from "../setup/paths.ts";
 import { Compactor } from "../states/compact.ts";
 import { States } from "../states/states.ts";
 import { hostArch } from "../vm/arch.ts";
+import { prepareCgroups } from "../vm/cgroup.ts";
 import { processorOf } from "../vm/machine.ts";
 import { Spares } from "../vm/spares.ts";
 import { openDatabase } from "./database.ts";
@@ -54,6 +55,9 @@ export async function openCore(options: OpenOptions): Promise<{ core: Core; asse
     { accel },
     accel === "kvm" ? `Using KVM: ${reason}.` : `Using software emulation, so guests compute slowly: ${reason}.`,
   );
+  const unlimited = prepareCgroups();
+  if (unlimited.length)
+    log.info({ unlimited }, "VMs get no cgroup limits here, which takes root and writable cgroups.");
   const assets = await findAssets(options);
   const nodeId = await readNodeId(home);
   const host = { arch: hostArch(), accel, processor: processorOf(accel) };

@@ -181,5 +181,8 @@ export function signalCommand(guest: Guest, id: string, signal: string | number)
 }
 
 export function resizeTerminal(guest: Guest, id: string, { rows, cols }: TerminalSize): Promise<Described> {
-  return control(guest, id, "resize", rows * 0x10000 + cols);
+  return control(guest, id, "resize", rows * 0x10000 + cols).catch((error: unknown) => {
+    if (!isErrno(error, "ENOTTY", "EBADF")) throw error;
+    throw new TorporError("conflict", `Command ${id} has no terminal, or has exited.`);
+  });
 }

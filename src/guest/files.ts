@@ -60,8 +60,9 @@ export function toEntry(path: string, stat: Step, target: string | null = null):
 
 /** Adds the calls that describe a name without following it. The result gives null if it is not there. */
 export function describe(batch: Batch, path: Buffer, optional = false): () => FileEntry | null {
-  const stat = statx(batch, AT_FDCWD, path, AT.SYMLINK_NOFOLLOW, { optional });
-  const link = batch.call("readlinkat", [AT_FDCWD, path, new Out(PATH_BYTES, { sized: true }), PATH_BYTES], {
+  const name = batch.pointer(path);
+  const stat = statx(batch, AT_FDCWD, name, AT.SYMLINK_NOFOLLOW, { optional });
+  const link = batch.call("readlinkat", [AT_FDCWD, name, new Out(PATH_BYTES, { sized: true }), PATH_BYTES], {
     optional: true,
   });
   return () => (stat.ok ? toEntry(path.toString(), stat, link.ok ? link.output.toString() : null) : null);
@@ -161,10 +162,14 @@ export class Files {
     );
   }
 
-  async #empty(directory: Buffer): Promise<void> {
+  /** `held` counts the entries of the directories above, so that a guest cannot fill the daemon's memory. */
+  async #empty(directory: Buffer, held = 0): Promise<void> {
     if (directory.length >= PATH_BYTES) throw new TorporError("invalid_request", "Cannot remove a tree this deep.");
     const children = await this.#children(directory);
-    for (const child of children) if (child.isDirectory) await this.#empty(join(directory, child.name));
+    const holding = held + children.length;
+    if (holding > MAX_DIRECTORY_ENTRIES)
+      throw new TorporError("too_large", "Cannot remove a tree this large. Run `rm -r` in it.");
+    for (const child of children) if (child.isDirectory) await this.#empty(join(directory, child.name), holding);
     for (const some of inBatches(children)) {
       await this.run(`remove what is in ${directory}`, (batch) => {
         for (const { name, isDirectory } of some) {

@@ -39,6 +39,7 @@ const CODES: Record<string, ErrorCode> = {
   ELOOP: "invalid_request",
   ENAMETOOLONG: "invalid_request",
   EXDEV: "invalid_request",
+  ENOTSUP: "invalid_request",
   E2BIG: "too_large",
   EFBIG: "too_large",
   EMFILE: "limit_exceeded",

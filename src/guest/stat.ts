@@ -21,7 +21,7 @@ export interface FileStat {
 export function statx(
   batch: Batch,
   directory: number | Step,
-  path: string | Uint8Array,
+  path: string | Uint8Array | number,
   flags: number,
   options?: CallOptions,
 ): Step {

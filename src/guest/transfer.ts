@@ -3,6 +3,7 @@
 import { randomBytes } from "node:crypto";
 import { posix } from "node:path";
 import { inChunks } from "../chunks.ts";
+import { unlessAborted } from "../deadline.ts";
 import { TorporError } from "../errors.ts";
 import type { FileEntry } from "../schema/files.ts";
 import { ARCHES } from "../vm/arch.ts";
@@ -132,13 +133,17 @@ export async function writeFile(
   if (absolute.endsWith("/")) throw new TorporError("invalid_request", `Cannot ${what}: it names a directory.`);
   const { fd, target, old } = await openDraft(files, absolute);
   const writing: Promise<void>[] = [];
-  try {
+  const send = async (): Promise<void> => {
     // Full frames, since a frame costs the guest about as much as its bytes do.
     for await (const chunk of inChunks(content, MAX_CHUNK)) {
       writing.push(ahead(guest.write(what, fd, chunk)));
       if (writing.length >= WINDOW) await writing.shift();
     }
     await Promise.all(writing);
+  };
+  try {
+    // The session may end while the caller is sending nothing.
+    await unlessAborted(guest.channel.ended, send());
     files.signal?.throwIfAborted();
     const stat = await guest.run(what, (batch) => {
       if (old) batch.call("fchown", [fd, old.uid, old.gid]);

@@ -22,6 +22,8 @@ export interface Running {
 
 /** Returns whether the agent froze the guest and synced its files first. */
 async function halt({ vm, guest }: Running, disks: number, signal: AbortSignal | undefined): Promise<boolean> {
+  // Whoever gave up has thawed the guest already, and would not do so again.
+  signal?.throwIfAborted();
   const frozen = freeze(guest, disks).then(
     () => true,
     () => false,
@@ -71,7 +73,8 @@ export async function capture(
       : saveMemory(core.states, lease, vm, from.memory, { whole: options.memory === "whole" }),
     saveDisks(core.states, lease, vm.directory, from.disks, take ? "take" : "copy"),
   ]);
-  if (!vm.alive) throw new Error("the VM's process ended");
+  // The kernel empties the memory of a process that it kills for lack of it, and such pages look unchanged.
+  await vm.ping();
   return { ...from, disks, memory: memory && { ...memory, clean, mounted: disks.length } };
 }
 

@@ -10,6 +10,8 @@ import { change, readRow, refusal, SETTLED } from "./records.ts";
 import { AUTOMATIC, addSaved, removeAutomatic } from "./saved.ts";
 import { endSession } from "./sessions.ts";
 
+const DEATH_RETRY_MS = 5000;
+
 type Ender = NonNullable<SandboxRow["terminatedBy"]>;
 
 /** Lets go of all that the sandbox holds in the database. */
@@ -66,11 +68,30 @@ export async function terminateNow(core: Core, id: string, by: Ender): Promise<S
   return row;
 }
 
+export interface Death {
+  directory: VmDirectory;
+  reason: string;
+  /** When it stops being billed as running. */
+  at: number;
+}
+
 /**
- * Records that a running sandbox's VM is gone. Both its last saved state and its newer disks are kept, and a resume
- * chooses between them. If this fails, the VM's files stay, to be tried again.
+ * Records that a running sandbox's VM is gone, for a caller that has the sandbox's turn. Both its last saved state and
+ * its newer disks are kept, and a resume chooses between them. If this fails, the VM's files stay and it is tried again.
  */
-export async function recordDeath(core: Core, row: SandboxRow, directory: VmDirectory, reason: string): Promise<void> {
+export async function recordDeath(core: Core, id: string, death: Death): Promise<void> {
+  try {
+    const row = await readRow(core.store.db, id);
+    if (row.vmId === death.directory.id) await keepRemains(core, row, death);
+  } catch (err) {
+    core.log.error({ err, sandbox: id }, "could not record a VM's death; will retry");
+    const retry = (): unknown => core.stopping.aborted || core.queues.run(id, () => recordDeath(core, id, death));
+    return void setTimeout(retry, DEATH_RETRY_MS).unref();
+  }
+  await death.directory.remove();
+}
+
+async function keepRemains(core: Core, row: SandboxRow, { directory, reason, at }: Death): Promise<void> {
   using lease = core.states.lease();
   const saved = await readLoadedState(lease, row.id);
   const files = { ...saved, memory: null, disks: await saveDisks(core.states, lease, directory, saved.disks, "take") };
@@ -83,9 +104,9 @@ export async function recordDeath(core: Core, row: SandboxRow, directory: VmDire
     await removeAutomatic(core, tx, row.id, ["crash"]);
     await addSaved(core, tx, row, { type: "checkpoint", kind: "crash" }, files);
     const happening = { type: "sandbox.failed", cause: "vm_died", detail: { message: reason } } as const;
-    return change(core, tx, row.id, { ...SETTLED, status: "ERROR", vmId: null, errorMessage }, happening);
+    const patch = { ...SETTLED, status: "ERROR", statusSince: at, vmId: null, errorMessage } as const;
+    return change(core, tx, row.id, patch, happening);
   });
   core.log.warn({ sandbox: row.id, reason }, "VM died");
   endSession(core, row.id, refusal(failed));
-  await directory.remove();
 }

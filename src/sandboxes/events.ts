@@ -1,4 +1,5 @@
 import type { Actor } from "../accounts/actor.ts";
+import { requireUnrevoked } from "../accounts/keys.ts";
 import type { Event } from "../schema/events.ts";
 import { afterCommit, type Tx } from "../store/store.ts";
 import { fromJson, toJson } from "../store/tables.ts";
@@ -76,6 +77,7 @@ export async function* followEvents(
         wake = resolve;
       });
       const events = await readEvents(core, actor, { sandboxId, after: cursor, limit: 500 });
+      await requireUnrevoked(core.store.db, actor);
       yield* events;
       cursor = events.at(-1)?.id ?? cursor;
       if (events.length === 0) await nudged;

@@ -178,7 +178,13 @@ async function fromSnapshot(core: Core, actor: Actor, name: string, reference: s
 export async function createImage(core: Core, actor: Actor, request: CreateImage): Promise<Import> {
   const { name, snapshotId, reference = "", credentials, insecure } = request;
   if (snapshotId) return fromSnapshot(core, actor, name, snapshotId);
-  parseReference(reference);
+  // The pull runs on the daemon's network. A certificate keeps it from the plain HTTP services there.
+  if ((parseReference(reference).loopback || insecure) && !actor.admin) {
+    throw new TorporError(
+      "forbidden",
+      "Only the admin may pull from the daemon's own machine, or with `insecure`. Upload an archive instead.",
+    );
+  }
   const source = { kind: "registry", reference, credentials, insecure } as const;
   return begin(core, newImage(core, actor.accountId, name, reference), async () => source);
 }

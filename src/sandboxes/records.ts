@@ -43,7 +43,7 @@ export async function change(
 ): Promise<SandboxRow> {
   const before = requireHere(core, await readRow(tx, id));
   const { status = before.status } = patch;
-  const now = core.clock.now();
+  const now = patch.statusSince ? Math.max(patch.statusSince, before.statusSince) : core.clock.now();
   let changes = patch;
   if (status !== before.status) {
     if (!NEXT[before.status].includes(status)) throw new Error(`A ${before.status} sandbox cannot become ${status}.`);

@@ -1,7 +1,7 @@
 /** At start-up, makes the database, the VMs and the disk agree again, however the last daemon ended. */
-import { readdirSync } from "node:fs";
+import { readdirSync, statSync } from "node:fs";
+import { utimes } from "node:fs/promises";
 import { join } from "node:path";
-import { setTimeout as sleep } from "node:timers/promises";
 import { settlesWithin } from "../deadline.ts";
 import type { SandboxRow } from "../store/tables.ts";
 import { VmDirectory } from "../vm/directory.ts";
@@ -13,19 +13,23 @@ import { recordDeath } from "./end.ts";
 import { readLoadedState } from "./own-state.ts";
 import { pause } from "./pause.ts";
 import { inBackground } from "./promises.ts";
-import { note, SETTLED } from "./records.ts";
+import { note } from "./records.ts";
 import { resume } from "./resume.ts";
 import { install, reconnect } from "./sessions.ts";
 
 const START_UP_WAIT_MS = 5000;
 
 async function endAll(marked: readonly Marked[]): Promise<void> {
-  const processes = marked.map(({ pid }) => new Process(pid));
-  for (const process of processes) process.kill();
-  while (processes.some((process) => process.alive)) await sleep(5);
+  await Promise.all(marked.map(({ pid }) => new Process(pid).end()));
 }
 
-async function adopt(core: Core, row: SandboxRow, directory: VmDirectory, marked: readonly Marked[]): Promise<void> {
+async function adopt(
+  core: Core,
+  row: SandboxRow,
+  directory: VmDirectory,
+  marked: readonly Marked[],
+  lastSeenAt: number,
+): Promise<void> {
   using lease = core.states.lease();
   const state = await readLoadedState(lease, row.id);
   const qemu = marked.find(({ isQemu }) => isQemu);
@@ -38,16 +42,30 @@ async function adopt(core: Core, row: SandboxRow, directory: VmDirectory, marked
     reason = "it shut down or stopped responding while the daemon was not running";
   }
   await endAll(marked);
-  await recordDeath(core, row, directory, reason);
+  // The time for which the host was down is not billed as running.
+  await recordDeath(core, row.id, { directory, reason, at: qemu ? core.clock.now() : lastSeenAt });
 }
 
-async function recoverOne(core: Core, before: SandboxRow, marked: readonly Marked[]): Promise<void> {
+async function recoverOne(
+  core: Core,
+  before: SandboxRow,
+  marked: readonly Marked[],
+  lastSeenAt: number,
+): Promise<void> {
   if (before.status === "PENDING") return core.store.write((tx) => erase(core, tx, before));
-  const row = await note(core, before.id, { ...SETTLED, active: before.vmId ? 1 : 0 });
-  if (row.vmId) await adopt(core, row, new VmDirectory(join(core.node.vmRoot, row.vmId)), marked);
+  // A promise stays written down until it is kept, in case this daemon dies too.
+  const transition = before.promised ? before.transition : null;
+  const row = await note(core, before.id, { transition, active: before.vmId ? 1 : 0 });
+  if (row.vmId) await adopt(core, row, new VmDirectory(join(core.node.vmRoot, row.vmId)), marked, lastSeenAt);
+}
+
+/** Leaves a trace of when the VMs were last known to run. Starting or ending one does too. */
+export function markAlive(core: Core): Promise<void> {
+  return utimes(core.node.vmRoot, new Date(), new Date());
 }
 
 export async function recover(core: Core): Promise<void> {
+  const lastSeenAt = Math.min(Math.ceil(statSync(core.node.vmRoot).mtimeMs), core.clock.now());
   const unsettled = await core.store.db
     .selectFrom("sandboxes")
     .selectAll()
@@ -62,7 +80,7 @@ export async function recover(core: Core): Promise<void> {
   const strays = directories.filter(({ id }) => !wanted.has(id));
   const work = strays.map((stray) => endAll(processesOf.get(stray.id) ?? []).then(() => stray.remove()));
   for (const row of unsettled) {
-    work.push(core.queues.run(row.id, () => recoverOne(core, row, processesOf.get(row.vmId ?? "") ?? [])));
+    work.push(core.queues.run(row.id, () => recoverOne(core, row, processesOf.get(row.vmId ?? "") ?? [], lastSeenAt)));
     if (row.promised === "pause") inBackground(core, row.id, pause(core, row.id, { by: "user" }));
     if (row.promised === "resume") inBackground(core, row.id, resume(core, row.id, { cause: "user" }));
   }

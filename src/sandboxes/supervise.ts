@@ -8,22 +8,12 @@ import { actOnIdleness } from "./idle.ts";
 import { diskShortage, makeRoom } from "./limits.ts";
 import { pause } from "./pause.ts";
 import { inBackground } from "./promises.ts";
-import { readRow } from "./records.ts";
 import { use } from "./use.ts";
 import { sample } from "./vitals.ts";
 
-const DEATH_RETRY_MS = 5000;
-
-function reportDeath(core: Core, id: string, vm: Vm, reason: string): void {
-  const recorded = core.queues.run(id, async () => {
-    await vm.kill();
-    const row = await readRow(core.store.db, id);
-    if (row.vmId === vm.id) await recordDeath(core, row, vm.directory, reason);
-  });
-  recorded.catch((err: unknown) => {
-    core.log.error({ err, sandbox: id }, "could not record a VM's death; will retry");
-    setTimeout(() => core.stopping.aborted || reportDeath(core, id, vm, reason), DEATH_RETRY_MS).unref();
-  });
+function reportDeath(core: Core, id: string, vm: Vm, reason: string): Promise<void> {
+  const death = { directory: vm.directory, reason, at: core.clock.now() };
+  return core.queues.run(id, () => vm.kill().then(() => recordDeath(core, id, death)));
 }
 
 /** Bytes on a connection are activity, and wake the sandbox if they come while it sleeps. */

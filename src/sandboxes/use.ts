@@ -1,4 +1,5 @@
 /** How anything reaches the inside of a sandbox. */
+import { addAbortListener } from "node:events";
 import { TorporError } from "../errors.ts";
 import type { Guest } from "../guest/guest.ts";
 import type { AwakeReason } from "../schema/sandboxes.ts";
@@ -26,7 +27,14 @@ export async function use(core: Core, id: string, reason: AwakeReason): Promise<
   try {
     const live = core.live.get(id);
     const ready = live?.vm && !live.guest.channel.ended.aborted && !core.queues.busy(id);
-    return { guest: ready ? live.guest : await core.queues.run(id, () => awaken(core, id)), ...hold };
+    const guest = ready ? live.guest : await core.queues.run(id, () => awaken(core, id));
+    // A caller that is stuck on its client must not keep the sandbox's next session awake.
+    const ending = addAbortListener(guest.channel.ended, hold[Symbol.dispose]);
+    const release = (): void => {
+      ending[Symbol.dispose]();
+      hold[Symbol.dispose]();
+    };
+    return { guest, [Symbol.dispose]: release };
   } catch (error) {
     hold[Symbol.dispose]();
     throw error;

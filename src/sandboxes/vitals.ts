@@ -9,6 +9,8 @@ import { diskCount } from "./find.ts";
 
 const SAMPLE_MS = 500;
 const PULSE_MS = 10_000;
+/** While the guest holds itself awake, so that its release is seen in time. */
+const HELD_PULSE_MS = 1000;
 const MAX_CLOCK_ERROR_MS = 250;
 const SILENT_AGENT_MS = 120_000;
 const MAX_GUEST_HOLD_SECS = 24 * 3600;
@@ -29,16 +31,19 @@ const samples = new WeakMap<Vm, Sample>();
 
 /** Reads the keep-awake file, and corrects the guest's clock if it has drifted, as after the host slept. */
 export async function checkPulse(core: Core, { row, guest }: Live): Promise<void> {
+  const activity = core.activities.of(row.id);
+  let until = Math.min(activity.guestHoldUntil, core.clock.now());
   try {
     const { clockErrorMs, keepAwake } = await takePulse(guest);
     if (Math.abs(clockErrorMs) > MAX_CLOCK_ERROR_MS) await correctClock(guest);
-    const activity = core.activities.of(row.id);
-    const secs = keepAwake ? Math.min(parseDuration(keepAwake.text), MAX_GUEST_HOLD_SECS) : 0;
-    const writtenAgoMs = keepAwake ? Math.max(0, Date.now() - keepAwake.file.modifiedMs) : Number.POSITIVE_INFINITY;
-    activity.guestHoldUntil = core.clock.now() - writtenAgoMs + secs * 1000;
+    if (keepAwake) {
+      const writtenAt = core.clock.now() - Math.max(0, Date.now() - keepAwake.file.modifiedMs);
+      until = writtenAt + Math.min(parseDuration(keepAwake.text), MAX_GUEST_HOLD_SECS) * 1000;
+    }
   } catch {
-    // Neither nonsense in the file nor a broken session keeps a sandbox awake.
+    // Nonsense in the file or a broken session ends a hold, as an empty file does.
   }
+  activity.guestHoldUntil = until;
 }
 
 /** Returns whether the VM is quickly taking more disk, or more memory that would have to be saved. */
@@ -52,6 +57,7 @@ export function sample(core: Core, live: Live, vm: Vm): boolean {
   const stirred = running >= BUSY.worthAsking;
   // A guest that is all but still has changed too little to be worth more reads of /proc.
   if (stirred) activity.unsavedBytes = Math.min(vm.process.privateBytes(), live.row.memoryMiB * MIB);
+  if (stirred) vm.directory.boundLog();
   const footprint = stirred
     ? activity.unsavedBytes + writtenDiskBytes(vm.directory, diskCount(live.row))
     : (last?.footprint ?? 0);
@@ -75,7 +81,8 @@ export function sample(core: Core, live: Live, vm: Vm): boolean {
 }
 
 function pulse(core: Core, live: Live, vm: Vm, state: Sample): void {
-  if (state.at - state.pulsedAt < PULSE_MS) return;
+  const held = core.activities.of(live.row.id).guestHoldUntil > core.clock.now();
+  if (state.at - state.pulsedAt < (held ? HELD_PULSE_MS : PULSE_MS)) return;
   if (state.askedAt === undefined) {
     state.pulsedAt = state.askedAt = state.at;
     checkPulse(core, live).then(() => Object.assign(samples.get(vm) ?? {}, { askedAt: undefined }));

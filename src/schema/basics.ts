@@ -35,7 +35,7 @@ export const GuestPath = text(4095).min(1);
 export const UserName = text(256).trim().min(1).describe("A name or uid, optionally followed by `:group`");
 
 export const Labels = z
-  .record(text(128).min(1), text(1024))
+  .record(text(128).regex(/^[^=]+$/, "a label's key must not be empty or contain `=`"), text(1024))
   .refine((labels) => Object.keys(labels).length <= 64, "at most 64 labels");
 
 export const Env = z

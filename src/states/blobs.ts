@@ -57,9 +57,10 @@ export class Blobs {
     await this.bring(blob);
     const stat = statSync(path);
     const touched = stat.mtimeMs !== SEALED_AT_SECS * 1000;
-
+    // Blocks that it did not have when it was sealed are not covered by a memory file's checksums.
+    const whole = touched || stat.blocks * 512 > blob.bytes;
     const intact =
-      stat.size === blob.size && ((!touched && this.#trusted.get(blob.id)) || this.#matches(blob, path, touched));
+      stat.size === blob.size && ((!touched && this.#trusted.get(blob.id)) || this.#matches(blob, path, whole));
     if (intact && blob.size > SMALL_BYTES) this.#trusted.set(blob.id, intact);
     try {
       const fault = stat.size === blob.size ? "fails its checksum" : `has ${stat.size} of its ${blob.size} bytes`;
@@ -107,10 +108,10 @@ export class Blobs {
     }
   }
 
-  async #matches({ size, crc, memoryBytes }: Blob, path: string, touched: boolean): Promise<boolean> {
+  async #matches({ size, crc, memoryBytes }: Blob, path: string, emptyBlocksToo: boolean): Promise<boolean> {
     const pool = this.#poolFor(size);
     return memoryBytes
-      ? pool.run("verifyMemory", path, memoryBytes, crc, touched)
+      ? pool.run("verifyMemory", path, memoryBytes, crc, emptyBlocksToo)
       : (await pool.run("checksum", path)) === crc;
   }
 

@@ -15,6 +15,14 @@ function isOutOfSpace(error: unknown): boolean {
   return error instanceof Database.SqliteError && /^SQLITE_(FULL|IOERR)/.test(error.code);
 }
 
+/** Files and VMs that these tables do not name get deleted, so a damaged index must not be believed. */
+function requireIntact(sqlite: Database.Database): void {
+  for (const table of ["blobRefs", "states", "sandboxes"]) {
+    const verdict = sqlite.pragma(`integrity_check("${table}")`, { simple: true });
+    if (verdict !== "ok") throw new Database.SqliteError(`${verdict}`, "SQLITE_CORRUPT");
+  }
+}
+
 export async function openSqlite(path: string): Promise<Store> {
   const sqlite = new Database(path);
   const statements = new LRUCache<string, Database.Statement>({ max: 500, memoMethod: (text) => sqlite.prepare(text) });
@@ -22,10 +30,13 @@ export async function openSqlite(path: string): Promise<Store> {
     // SQLite rolls back by itself when the disk is full, and a second rollback would hide that error with its own.
     statements.memo(text === "rollback" && !sqlite.inTransaction ? "select 1" : text);
   const db = new Kysely<Tables>({ dialect: new SqliteDialect({ database: { prepare, close: () => sqlite.close() } }) });
-  await readVersion(db).catch(async (error: unknown) => {
-    await db.destroy();
-    throw error;
-  });
+  try {
+    if (await readVersion(db)) requireIntact(sqlite);
+  } catch (error) {
+    sqlite.close();
+    if (!(error instanceof Database.SqliteError)) throw error;
+    throw new Error(`${path} cannot be read (${error.message}). Restore it from a backup; no saved state was changed.`);
+  }
   sqlite.pragma("journal_mode = wal");
   sqlite.pragma("wal_autocheckpoint = 400");
   sqlite.pragma("temp_store = memory");

@@ -9,14 +9,17 @@ import {
   openSync,
   readFileSync,
   statSync,
+  truncateSync,
 } from "node:fs";
 import { rm } from "node:fs/promises";
 import { connect, type Socket } from "node:net";
 import { basename, join } from "node:path";
+import { removeCgroup } from "./cgroup.ts";
 import { JAIL } from "./machine.ts";
 
 const O_PATH = 0o10000000;
 const LOG_TAIL_BYTES = 600;
+const MAX_LOG_BYTES = 2 ** 20;
 
 /** Going through a descriptor follows no symlink, and lifts the limit of 107 bytes on a socket's path. */
 export async function connectSocket(path: string): Promise<Socket> {
@@ -83,6 +86,12 @@ export class VmDirectory {
     return connectSocket(join(this.path, "rw", name));
   }
 
+  /** A guest that misuses its devices can make QEMU complain without end. */
+  boundLog(): void {
+    const log = this.file("log");
+    if ((statSync(log, { throwIfNoEntry: false })?.size ?? 0) > MAX_LOG_BYTES) truncateSync(log);
+  }
+
   /** QEMU's last words. */
   logTail(): string {
     try {
@@ -93,7 +102,8 @@ export class VmDirectory {
     }
   }
 
-  remove(): Promise<void> {
-    return rm(this.path, { recursive: true, force: true, maxRetries: 3 });
+  async remove(): Promise<void> {
+    await removeCgroup(this.id);
+    await rm(this.path, { recursive: true, force: true, maxRetries: 3 });
   }
 }

@@ -1,6 +1,7 @@
 /** What /proc says about QEMU processes. */
 import { readdirSync, readFileSync } from "node:fs";
 import { basename } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
 import { JAIL } from "./machine.ts";
 
 const TICK_MS = 10;
@@ -61,6 +62,12 @@ export class Process {
     } catch {
       // It ended in between.
     }
+  }
+
+  /** The signal is sent before this returns. */
+  async end(): Promise<void> {
+    this.kill();
+    for (let wait = 2; this.alive; wait = Math.min(2 * wait, 200)) await sleep(wait);
   }
 
   cpuMs(): number {

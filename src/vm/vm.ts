@@ -9,6 +9,7 @@ import { z } from "zod";
 import { newId } from "../ids.ts";
 import { syncPaths } from "../sync.ts";
 import { ARCHES } from "./arch.ts";
+import { joinCgroup } from "./cgroup.ts";
 import { VmDirectory } from "./directory.ts";
 import { installed, jailArguments } from "./jail.ts";
 import { blockStack, JAIL, type Machine, qemuArguments } from "./machine.ts";
@@ -80,6 +81,7 @@ export class Vm {
       for (let disk = 0; disk < machine.disks; disk++) directory.makeWritable(`disk${disk}`);
       // So that what a running guest syncs to its disk can be found after a power cut.
       [qemu] = await Promise.all([launch(directory, machine, boot !== undefined), syncPaths([directory.path, root])]);
+      await joinCgroup(directory.id, qemu.pid, machine);
       const deadline = performance.now() + START_TIMEOUT_MS;
       while (!statSync(join(directory.path, "rw", "qmp"), { throwIfNoEntry: false })) {
         if (!qemu.alive || performance.now() > deadline) throw new Error("it ended or hung");
@@ -92,7 +94,7 @@ export class Vm {
       return vm;
     } catch (cause) {
       const said = directory.logTail();
-      qemu?.kill();
+      await qemu?.end();
       await directory.remove();
       throw said ? new Error(`QEMU did not start: ${said}`, { cause }) : cause;
     }
@@ -158,6 +160,12 @@ export class Vm {
     await this.#qmp.execute("cont");
   }
 
+  /** Fails if the process was killed before this call. */
+  async ping(): Promise<void> {
+    await this.#qmp.execute("query-status");
+    if (!this.alive) throw new Error("the VM's process ended");
+  }
+
   /** Everything but memory and disks. Despite its name, the command needs no Xen. */
   async saveDevices(): Promise<Buffer> {
     await this.#qmp.execute("xen-save-devices-state", { filename: `${JAIL.writable}/devices`, live: false });
@@ -187,9 +195,9 @@ export class Vm {
 
   /** The signal is sent before this returns; the promise resolves once the process has gone. */
   async kill(): Promise<void> {
-    this.process.kill();
+    const ended = this.process.end();
     this.disconnect();
-    for (let wait = 2; this.process.alive; wait = Math.min(2 * wait, 200)) await sleep(wait);
+    await ended;
   }
 
   async destroy(): Promise<void> {

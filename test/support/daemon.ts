@@ -6,6 +6,7 @@ import { join } from "node:path";
 import { createInterface } from "node:readline";
 import Database from "better-sqlite3";
 import { packageRoot } from "../../src/setup/paths.ts";
+import { removeCgroup } from "../../src/vm/cgroup.ts";
 import { VmDirectory } from "../../src/vm/directory.ts";
 import { findMarked, Process } from "../../src/vm/processes.ts";
 import { Api, until } from "./api.ts";
@@ -136,10 +137,11 @@ export function vmsOf(home: string) {
 
 /** Ends every VM of a home whose daemon has stopped, and removes the home. */
 export async function destroyHome(home: string) {
-  await until(() => {
+  await until(async () => {
     const pids = vmsOf(home).flatMap((vm) => vm.pids);
-    for (const pid of pids) new Process(pid).kill();
+    await Promise.all(pids.map((pid) => new Process(pid).end()));
     return pids.length === 0;
   });
+  await Promise.all(vmsOf(home).map(({ id }) => removeCgroup(id)));
   rmSync(home, { recursive: true, force: true, maxRetries: 5 });
 }
