@@ -1,10 +1,16 @@
 import { randomBytes } from "node:crypto";
+import { once } from "node:events";
 import { existsSync, readFileSync } from "node:fs";
+import { get } from "node:http";
 import { join } from "node:path";
+import { text } from "node:stream/consumers";
 import { PutObjectCommand } from "@aws-sdk/client-s3";
 import { afterAll, afterEach, beforeAll, describe, expect, test } from "vitest";
+import { run } from "../src/programs.ts";
 import { until } from "./support/api.ts";
 import { count, startCounter, TestCluster } from "./support/cluster.ts";
+import { CLI } from "./support/daemon.ts";
+import { ensurePackages } from "./support/packages.ts";
 
 const cluster = new TestCluster({ TORPOR_LEASE_SECS: "12" });
 let a, b, c;
@@ -84,6 +90,21 @@ describe("three nodes", () => {
       ).status,
     ).toBe(404);
     expect(await c.pause(id).then(() => b.resume(id))).toMatchObject({ status: "RUNNING", nodeId: a.id });
+  });
+
+  test("any node serves a sandbox's ports and SSH", async () => {
+    const id = await counting(a);
+    await a.write(id, "page", "served");
+    await a.background(id, "python3 -m http.server 8000");
+    const url = new URL((await b.post(`sandboxes/${id}/ports`, { port: 8000, public: true })).url);
+    const page = () =>
+      once(get(`${c.url}/page`, { headers: { host: url.host } }), "response").then(([response]) => text(response));
+    await until(async () => (await page()) === "served");
+    await ensurePackages(["openssh-client"]);
+    const said = await run(process.execPath, [CLI, "sandbox", "ssh", id, "hostname"], {
+      env: { ...process.env, ...b.clientEnv },
+    });
+    expect(String(said).trim()).toBe(id);
   });
 
   test("an account's limit and bill hold across nodes, and a key makes one sandbox whichever node it reaches", async () => {

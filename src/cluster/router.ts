@@ -1,4 +1,5 @@
 /** Any node takes any request, and passes it whole to the node that should serve it. That node checks the key. */
+
 import type { IncomingMessage, ServerResponse } from "node:http";
 import type { Duplex } from "node:stream";
 import type { FastifyInstance } from "fastify";
@@ -6,7 +7,9 @@ import type { Actor } from "../accounts/actor.ts";
 import { authenticate } from "../accounts/keys.ts";
 import { errorBody, explain } from "../api/failures.ts";
 import { bearerKey } from "../api/rest.ts";
+import { sandboxOfRequest } from "../e2b/routing.ts";
 import { ERROR_STATUS, hasCode, TorporError } from "../errors.ts";
+import { addressOf } from "../ports/address.ts";
 import type { Core } from "../sandboxes/core.ts";
 import { findSandbox } from "../sandboxes/find.ts";
 import { DEFAULT_SIZE } from "../sandboxes/origins.ts";
@@ -22,14 +25,12 @@ const SANDBOX_PATH = /^(?:\/v\d)?\/sandboxes\/([^/?]+)([^?]*)/;
 const NODE_PATH = /^\/v1\/nodes\/(nod[a-z0-9]{16})\//;
 const CREATE_PATH = /^(\/v\d)?\/sandboxes$/;
 /** Calls that a paused sandbox answers without a VM. */
-const RECORD_ONLY = /^(\/(pause|snapshots|checkpoints|egress|ports(\/\d+)?|timeout|metrics|network))?\/?$/;
+const RECORD_ONLY = /^(\/(pause|snapshots|checkpoints|egress|ports(\/\d+)?|timeout|metrics|network|health))?\/?$/;
 
 export interface Routing {
   core: Core;
   link: Link;
   adminKey: string;
-  /** The sandbox that a request names other than in its path: in its host, a header or a signature. */
-  addressee(request: IncomingMessage): Promise<string | undefined>;
 }
 
 const hops = new WeakMap<IncomingMessage, number>();
@@ -53,9 +54,12 @@ async function locate(routing: Routing, request: IncomingMessage, reference: str
 /** Undefined for this node. */
 async function destinationOf(routing: Routing, request: IncomingMessage): Promise<Peer | undefined> {
   const { core } = routing;
-  const addressee = await routing.addressee(request);
-  const [, reference = addressee, rest] = (addressee ? null : SANDBOX_PATH.exec(request.url ?? "")) ?? [];
-  const nodeId = addressee ? undefined : NODE_PATH.exec(request.url ?? "")?.[1];
+  const url = request.url ?? "";
+  const port = addressOf(request.headers.host);
+  // A port's host, or an E2B header or signature, says more than the path does.
+  const addressee = port?.id ?? (await sandboxOfRequest(core, request));
+  const [, reference = addressee, rest = port ? undefined : url] = (addressee ? null : SANDBOX_PATH.exec(url)) ?? [];
+  const nodeId = addressee ? undefined : NODE_PATH.exec(url)?.[1];
   let node: Peer | undefined;
   if (nodeId) {
     node = await core.store.db.selectFrom("nodes").select(["id", "url"]).where("id", "=", nodeId).executeTakeFirst();
@@ -118,7 +122,10 @@ export function routeInCluster(app: FastifyInstance, routing: Routing): void {
       else serveHere(request, response);
     } catch (thrown) {
       // The record is in the database, so it can be read while its node is out of reach.
-      const isRecord = request.method === "GET" && SANDBOX_PATH.exec(request.url ?? "")?.[2] === "";
+      const isRecord =
+        request.method === "GET" &&
+        !addressOf(request.headers.host) &&
+        SANDBOX_PATH.exec(request.url ?? "")?.[2] === "";
       if (isRecord) return serveHere(request, response);
       const error = explain(thrown, app.log);
       request.resume();

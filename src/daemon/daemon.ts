@@ -4,7 +4,7 @@ import { ADMIN } from "../accounts/actor.ts";
 import { pruneIdempotencyKeys } from "../api/idempotency.ts";
 import { startCluster } from "../cluster/cluster.ts";
 import { salvage } from "../cluster/loss.ts";
-import { messageOf, TorporError } from "../errors.ts";
+import { hasCode, messageOf, TorporError } from "../errors.ts";
 import type { Clock, Core } from "../sandboxes/core.ts";
 import { watchEgress } from "../sandboxes/egress.ts";
 import { pruneEvents } from "../sandboxes/events.ts";
@@ -46,7 +46,13 @@ async function prepareBase(core: Core, assets: GuestAssets | undefined): Promise
 }
 
 function repeat(core: Core, everyMs: number, work: () => Promise<unknown>): void {
-  const timer = setInterval(() => work().catch((err: unknown) => core.log.error({ err }, "upkeep failed")), everyMs);
+  const timer = setInterval(
+    () =>
+      work().catch((err: unknown) =>
+        core.log[hasCode(err, "unavailable") ? "warn" : "error"]({ err }, "upkeep failed"),
+      ),
+    everyMs,
+  );
   core.stopping.addEventListener("abort", () => clearInterval(timer));
 }
 

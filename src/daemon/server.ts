@@ -28,13 +28,7 @@ export async function buildServer(core: Core, adminKey: string, link: Link | und
     routerOptions: { maxParamLength: 2048, ignoreTrailingSlash: true },
     frameworkErrors: (error, request, reply) => refuse(reply, explain(error, request.log)),
   });
-  if (link)
-    routeInCluster(app, {
-      core,
-      link,
-      adminKey,
-      addressee: async ({ headers }) => /^\d+-(sbx[a-z0-9]{16})\./.exec(headers.host ?? "")?.[1],
-    });
+  if (link) routeInCluster(app, { core, link, adminKey });
   app.setNotFoundHandler(({ method, url }, reply) => {
     refuse(reply, new TorporError("not_found", `There is no ${method} ${url.split("?")[0]}. See /v1/openapi.json.`));
   });

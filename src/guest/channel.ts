@@ -4,6 +4,9 @@ import type { Duplex } from "node:stream";
 import { messageOf, TorporError } from "../errors.ts";
 import { encodeFrame, Op, PADDING, type Reply, ReplyParser, type Request } from "./wire.ts";
 
+/** Twice what an honest agent lets wait. */
+const MAX_PENDING = 65_536;
+
 export interface SendOptions {
   /** Cancels a request that is waiting in the guest. */
   signal?: AbortSignal | undefined;
@@ -95,6 +98,10 @@ export class Channel {
   async request(request: Request, { signal, passive, urgent }: SendOptions = {}): Promise<Reply> {
     this.ended.throwIfAborted();
     signal?.throwIfAborted();
+    if (this.#pending.size >= MAX_PENDING) {
+      this.close(new TorporError("guest_error", "The sandbox's agent has left too many requests unanswered."));
+      this.ended.throwIfAborted();
+    }
     const id = this.#nextId;
     this.#nextId = (id % 0x7fffffff) + 1;
     const frame = encodeFrame(id, request);

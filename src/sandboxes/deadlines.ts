@@ -27,18 +27,26 @@ async function actOnDeadlines(core: Core, id: string): Promise<void> {
   }
 }
 
+async function findDue(core: Core, now: number) {
+  const { db } = core.store;
+  const dueBy = (column: "expiresAt" | "wakeAt") =>
+    db.selectFrom("sandboxes").select("id").where(column, "<=", now).where("nodeId", "=", core.node.id);
+  return {
+    due: await dueBy("expiresAt").union(dueBy("wakeAt")).execute(),
+    expired: await db.selectFrom("saved").selectAll().where("expiresAt", "<=", now).limit(AT_ONCE).execute(),
+  };
+}
+
 /** Resolves once all that is due has been tried. What fails is tried again a little later. */
 export async function meetDeadlines(core: Core): Promise<void> {
-  const { db } = core.store;
+  // Looks must not pile up while the database is away.
+  if (core.queues.busy("deadlines")) return;
   const now = core.clock.now();
   const waiting = retryAt.get(core) ?? new Map<string, number>();
   retryAt.set(core, waiting);
   for (const [id, at] of waiting) if (at <= now) waiting.delete(id);
 
-  const dueBy = (column: "expiresAt" | "wakeAt") =>
-    db.selectFrom("sandboxes").select("id").where(column, "<=", now).where("nodeId", "=", core.node.id);
-  const due = await dueBy("expiresAt").union(dueBy("wakeAt")).execute();
-  const expired = await db.selectFrom("saved").selectAll().where("expiresAt", "<=", now).limit(AT_ONCE).execute();
+  const { due, expired } = await core.queues.run("deadlines", () => findDue(core, now));
   const ready = due.filter(({ id }) => !waiting.has(id) && !core.queues.busy(id)).slice(0, AT_ONCE);
   await Promise.all([
     ...ready.map(({ id }) =>

@@ -45,7 +45,7 @@ export class TestDaemon extends Api {
     createInterface(child.stdout).on("line", (line) => {
       const entry = line.startsWith("{") ? JSON.parse(line) : { msg: line };
       this.log.push(entry);
-      if (entry.level >= 50 || process.env.TEST_LOG) console.error(line);
+      if (entry.level >= 50 || process.env.TEST_LOG) console.error(line.slice(0, 2000));
     });
     let closed = false;
     child.on("close", () => {
