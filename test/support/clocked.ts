@@ -1,0 +1,39 @@
+import { afterAll, beforeAll } from "vitest";
+import { startDaemon } from "../../src/daemon/daemon.ts";
+import { tick } from "../../src/sandboxes/supervise.ts";
+import { readSettings } from "../../src/settings.ts";
+import { TestDaemon } from "./daemon.ts";
+
+/** A daemon in this process, with real VMs and a clock that moves only when the test says. */
+export class ClockedDaemon extends TestDaemon {
+  now = Date.parse("2030-01-01T00:00:00Z");
+  daemon;
+
+  async start(env: Record<string, string> = {}) {
+    const { TORPOR_CACHE_DIR, TORPOR_ACCEL } = process.env;
+    const own = { TORPOR_HOME: this.home, TORPOR_PORT: "0", TORPOR_LOG_LEVEL: process.env.TEST_LOG ? "info" : "error" };
+    const settings = readSettings({ TORPOR_CACHE_DIR, TORPOR_ACCEL, ...own, ...Object.assign(this.env, env) });
+    this.daemon = await startDaemon(settings, { clock: { now: () => this.now } });
+    ({ url: this.url, apiKey: this.key } = this.daemon);
+    return this;
+  }
+
+  async stop() {
+    await this.daemon?.stop();
+    this.daemon = undefined;
+  }
+
+  /** Moves the clock, and resolves once the daemon has done what became due. */
+  async pass(ms: number) {
+    await this.daemon.core.queues.drain();
+    this.now += ms;
+    await tick(this.daemon.core);
+  }
+}
+
+export function useClockedDaemon(env: Record<string, string> = {}) {
+  const daemon = new ClockedDaemon(env);
+  beforeAll(() => daemon.start());
+  afterAll(() => daemon.destroy());
+  return daemon;
+}
