@@ -14,6 +14,7 @@ export const MAX_CONNECTIONS = 1024;
 const CONNECT_MS = 30_000;
 const LAST_BYTES_MS = 300_000;
 const KEEP_ALIVE_MS = 60_000;
+const ABANDONED_MS = 60_000;
 
 /** A reset, so that the far end does not take what it got for the whole, unless it is the whole. */
 function drop(outer: Socket): void {
@@ -27,6 +28,8 @@ export class Connections {
   readonly #wake: () => void;
   /** A destination is noted once it has been allowed. */
   readonly #open = new Map<Duplex, Destination | undefined>();
+  /** Those whose guest has closed its half, and when anything last moved on them. */
+  readonly #halfClosed = new Map<Duplex, number>();
 
   /** `wake` is for a far end that hangs up, which a program in a suspended guest may be waiting for. */
   constructor(gate: Gate, resolver: GuestResolver, wake: () => void) {
@@ -38,13 +41,29 @@ export class Connections {
   /** `inner` is the guest's end. Destroying it resets the connection. */
   take(inner: Duplex, address: string, port: number): void {
     inner.on("error", () => {});
-    if (this.#open.size >= MAX_CONNECTIONS) {
+    if (this.#open.size >= MAX_CONNECTIONS && !this.#dropAbandoned()) {
       this.#refuse(inner, "limit", { address, port, names: [], proven: [] });
       return;
     }
     this.#open.set(inner, undefined);
     const served = address === NAMESERVER && port === 53 ? this.#serveDns(inner) : this.#carry(inner, address, port);
-    served.catch(() => inner.destroy()).finally(() => this.#open.delete(inner));
+    served
+      .catch(() => inner.destroy())
+      .finally(() => {
+        this.#open.delete(inner);
+        this.#halfClosed.delete(inner);
+      });
+  }
+
+  /** A close looks like a half-close from here, so a server that never closes its end would use up the limit. */
+  #dropAbandoned(): boolean {
+    for (const [inner, movedAt] of this.#halfClosed) {
+      if (Date.now() - movedAt < ABANDONED_MS) continue;
+      this.#halfClosed.delete(inner);
+      inner.destroy();
+      return true;
+    }
+    return false;
   }
 
   /** Cuts those that the policy no longer allows. */
@@ -99,6 +118,11 @@ export class Connections {
       () => this.#gate.policy().hasNames,
       (claimed) => this.#admits(inner, { ...destination, claimed }),
     ).on("error", () => inner.destroy());
+    inner.pipe(claim);
+    const moved = (): void => {
+      if (inner.readableEnded && !inner.destroyed) this.#halfClosed.set(inner, Date.now());
+    };
+    inner.once("end", moved);
     const closed = [inner, outer].map((end) => new Promise((resolve) => end.once("close", resolve)));
     inner.once("close", () => {
       if (!inner.readableEnded || !inner.writableFinished) drop(outer);
@@ -110,7 +134,7 @@ export class Connections {
       // The host lists no address of an interface that is down, yet answers on it.
       const isOwn = canonical(outer.localAddress ?? host) === host && !this.#gate.addresses.isOpened(host);
       if (isOwn) this.#refuse(inner, "private", destination);
-      else inner.pipe(claim).pipe(outer).pipe(inner);
+      else claim.pipe(outer).on("data", moved).pipe(inner);
     });
     await Promise.all(closed);
   }

@@ -111,7 +111,7 @@ function program({ map, own, nameserver }: Steering): Buffer {
     [OP.MOV_K, 0, 0, 0, SK.PASS],
     [OP.EXIT],
 
-    // Only the guest's own datagrams are refused, since a container's are addressed from elsewhere.
+    // A server in the guest must not get a datagram that was meant for another host.
     "datagram",
     load(2, FIELD.local4),
     [OP.IF_EQ_K, 2, 0, "pass", word(nameserver)],

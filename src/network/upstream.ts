@@ -3,10 +3,11 @@ import { randomInt } from "node:crypto";
 import { createSocket } from "node:dgram";
 import { Resolver } from "node:dns";
 import { on } from "node:events";
-import { readFileSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
 import { connect, isIP } from "node:net";
 import packet, { type Answer, type DecodedPacket, type Question } from "dns-packet";
 import { LRUCache } from "lru-cache";
+import { parseServer, type Server } from "./resolver-address.ts";
 
 export const RCODE = { OK: 0, SERVER_FAILURE: 2, NO_SUCH_NAME: 3, NOT_IMPLEMENTED: 4 } as const;
 
@@ -20,11 +21,6 @@ export type Upstream = (question: Question) => Promise<Outcome>;
 /** One round of the servers for each. */
 const ATTEMPT_MS = [1500, 3000];
 const UDP_BYTES = 1232;
-
-interface Server {
-  host: string;
-  port: number;
-}
 
 /** Splits DNS over TCP into its messages. */
 export async function* messagesOf(stream: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
@@ -77,15 +73,6 @@ async function ask(server: Server, question: Question, timeoutMs: number): Promi
   return { rcode: flags & 0xf, answers };
 }
 
-/** Takes `address[:port]`. */
-export function parseServer(text: string): Server {
-  const [, host = text, port = "53"] = /^\[(.*)\](?::(\d+))?$/.exec(text) ?? /^([^:]*):(\d+)$/.exec(text) ?? [];
-  if (!isIP(host) || Number(port) < 1 || Number(port) > 65535) {
-    throw new Error(`"${text}" is not a resolver's address, as in 192.0.2.1 or [2001:db8::1]:5353.`);
-  }
-  return { host, port: Number(port) };
-}
-
 export function addressRecord(name: string, address: string): Answer {
   return { type: isIP(address) === 6 ? "AAAA" : "A", name, ttl: 0, data: address };
 }
@@ -97,7 +84,8 @@ interface Sources {
 }
 
 function readHostSources(): Sources {
-  const lines = readFileSync("/etc/hosts", "utf8").toLowerCase().replace(/#.*/g, "").split("\n");
+  const text = existsSync("/etc/hosts") ? readFileSync("/etc/hosts", "utf8") : "";
+  const lines = text.toLowerCase().replace(/#.*/g, "").split("\n");
   const hosts = lines.map((line) => line.trim().split(/\s+/)).filter(([address = ""]) => isIP(address));
   return { servers: new Resolver().getServers().map(parseServer), hosts };
 }
