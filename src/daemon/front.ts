@@ -8,7 +8,8 @@ import {
   STATUS_CODES,
 } from "node:http";
 import { errorBody, explain } from "../api/failures.ts";
-import { ERROR_STATUS } from "../errors.ts";
+import { e2bAddress, e2bAdmits, isEnvdCall } from "../e2b/ports.ts";
+import { ERROR_STATUS, hasCode } from "../errors.ts";
 import { requireAccess, takeCredentials } from "../ports/access.ts";
 import { addressOf, type PortAddress } from "../ports/address.ts";
 import { findPort, notOpen } from "../ports/opened.ts";
@@ -21,15 +22,26 @@ function isPageLoad({ method, headers }: IncomingMessage): boolean {
   return method === "GET" && headers["sec-fetch-dest"] === "document";
 }
 
+/** The port that a request is for, if it is for one. */
+export function addresseeOf(request: IncomingMessage): PortAddress | undefined {
+  return addressOf(request.headers.host) ?? e2bAddress(request);
+}
+
 export function createFront(core: Core, adminKey: string, api: RequestListener): Server {
   async function servePort({ id, port }: PortAddress, request: IncomingMessage, response: ServerResponse) {
     const row =
       core.live.get(id)?.row ??
       (await core.store.db.selectFrom("sandboxes").selectAll().where("id", "=", id).executeTakeFirst());
-    const opened = row && findPort(row, port);
-    if (!opened) throw notOpen(id, port);
-    const cookie = requireAccess(core, row, opened, await takeCredentials(core, adminKey, row, request));
-    if (cookie) response.setHeader("set-cookie", cookie);
+    if (!row) throw notOpen(id, port);
+    const credentials = await takeCredentials(core, adminKey, row, request);
+    const opened = findPort(row, port);
+    const cookie = opened && requireAccess(core, row, opened, credentials);
+    // A port that was opened here keeps the rules that it was opened with.
+    const admitted = await e2bAdmits(core, row, port, request).catch((error: unknown) => {
+      if (!opened || !hasCode(error, "forbidden")) throw error;
+    });
+    if (!opened && !admitted) throw notOpen(id, port);
+    if (cookie && addressOf(request.headers.host)) response.setHeader("set-cookie", cookie);
     if (cookie && isPageLoad(request)) {
       // Takes the token out of the address bar, where the page's scripts could read it.
       response.writeHead(302, { location: `//${request.headers.host}${request.url}`, "cache-control": "no-store" });
@@ -52,8 +64,8 @@ export function createFront(core: Core, adminKey: string, api: RequestListener):
   }
 
   const serve: RequestListener = (request, response) => {
-    const address = addressOf(request.headers.host);
-    if (!address) return api(request, response);
+    const address = addresseeOf(request);
+    if (!address || isEnvdCall(address.port, request)) return api(request, response);
     servePort(address, request, response).catch((error: unknown) => refuse(error, request, response));
   };
 

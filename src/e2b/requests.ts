@@ -1,6 +1,7 @@
 /** What the control plane's routes share. */
 import type { FastifyReply, FastifyRequest } from "fastify";
 import { z } from "zod";
+import { portBase } from "../ports/address.ts";
 import type { Core } from "../sandboxes/core.ts";
 import { findSandbox } from "../sandboxes/find.ts";
 import { requireNotEnded } from "../sandboxes/records.ts";
@@ -23,7 +24,7 @@ export async function sandboxInPath(core: Core, request: FastifyRequest): Promis
 
 /** What follows `PORT-ID.` in the host name of a sandbox's port. */
 export function domainOf(core: Core, { raw }: FastifyRequest): string {
-  return new URL(core.settings.portUrl ?? `http://localhost:${raw.socket.localPort}`).host;
+  return portBase(core, raw).host;
 }
 
 export function sendPage<Row>(reply: FastifyReply, page: Page<Row>, present: (row: Row) => object): FastifyReply {

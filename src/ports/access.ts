@@ -34,18 +34,21 @@ export function takeFromUrl(url: string): { tokens: string[]; rest: string } {
   return { tokens, rest: tokens.length ? url.slice(0, at) + (rest && `?${rest}`) : url };
 }
 
-/** A bearer token that is no key of ours is the application's own, and stays. */
-async function takeKey(core: Core, adminKey: string, row: SandboxRow, headers: IncomingHttpHeaders): Promise<boolean> {
-  const key = bearerKey({ headers });
-  if (!key) return false;
-  try {
-    const actor = await authenticate(core.store.db, adminKey, key);
-    delete headers.authorization;
-    return actor.admin || actor.accountId === row.accountId;
-  } catch (error) {
-    if (hasCode(error, "unauthorized")) return false;
-    throw error;
+/** A key that is not one of ours is the application's own, and stays. */
+async function takeKeys(core: Core, adminKey: string, row: SandboxRow, headers: IncomingHttpHeaders): Promise<boolean> {
+  let owner = false;
+  const keys = { authorization: bearerKey({ headers }), "x-api-key": headers["x-api-key"]?.toString() };
+  for (const [name, key] of Object.entries(keys)) {
+    if (!key) continue;
+    try {
+      const actor = await authenticate(core.store.db, adminKey, key);
+      delete headers[name];
+      owner ||= actor.admin || actor.accountId === row.accountId;
+    } catch (error) {
+      if (!hasCode(error, "unauthorized")) throw error;
+    }
   }
+  return owner;
 }
 
 /** Ports under one domain are one site to a browser, which sends the cookie along for any other sandbox's page. */
@@ -55,7 +58,7 @@ function isFromElsewhere(headers: IncomingHttpHeaders, id: string): boolean {
   if (!headers.origin && (!site || headers["sec-fetch-mode"] === "navigate")) return false;
   const source = headers.origin ?? headers.referer ?? "";
   const domainOf = (host = ""): string => host.toLowerCase().replace(/^\d+/, "");
-  const from = URL.canParse(source) ? new URL(source).host : "";
+  const from = URL.parse(source)?.host;
   return addressOf(from)?.id !== id || domainOf(from) !== domainOf(headers.host);
 }
 
@@ -78,7 +81,7 @@ export async function takeCredentials(
     header,
     query: query.tokens,
     cookie: cookie.tokens.length && isFromElsewhere(headers, row.id) ? [] : cookie.tokens,
-    owner: await takeKey(core, adminKey, row, headers),
+    owner: await takeKeys(core, adminKey, row, headers),
   };
 }
 

@@ -13,7 +13,7 @@ import type { Core } from "../sandboxes/core.ts";
 import { use } from "../sandboxes/use.ts";
 import type { SandboxRow } from "../store/tables.ts";
 import { confineCookies } from "./access.ts";
-import { isSecure } from "./address.ts";
+import { addressOf, isSecure } from "./address.ts";
 import { addConnection } from "./connections.ts";
 import { cut } from "./splice.ts";
 import { spliceGuest } from "./tunnel.ts";
@@ -58,11 +58,11 @@ function headersForGuest(core: Core, request: IncomingMessage): OutgoingHttpHead
 }
 
 function headersForClient({ headers }: IncomingMessage, response: ServerResponse): OutgoingHttpHeaders {
+  const passed = without(headers, [...HOP_BY_HOP, ...SITE_WIDE, "transfer-encoding", "set-cookie"]);
+  // A port that was named in headers answers on the API's origin, where nothing of a guest's may be kept.
+  if (!addressOf(response.req.headers.host)) return { ...passed, "cache-control": "no-store" };
   const ours = [response.getHeader("set-cookie") ?? []].flat().map(String);
-  return {
-    ...without(headers, [...HOP_BY_HOP, ...SITE_WIDE, "transfer-encoding"]),
-    "set-cookie": [...confineCookies(headers["set-cookie"] ?? []), ...ours],
-  };
+  return { ...passed, "set-cookie": [...confineCookies(headers["set-cookie"] ?? []), ...ours] };
 }
 
 /** Resolves with the head of the guest's answer. The request's body may still be on its way. */

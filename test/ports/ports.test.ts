@@ -136,6 +136,15 @@ describe("access", () => {
     expect((await ask(shared.to("/cookies"))).headers["set-cookie"]).toEqual(["a=1; Path=/", "b=2", "c=domain=3"]);
   });
 
+  test("a port named in headers keeps its rules, and leaves no cookie on the API's origin", async () => {
+    const named = { "e2b-sandbox-id": shared.id, "e2b-sandbox-port": "8000" };
+    expect((await ask(toward(daemon.url, "/", named))).status).toBe(401);
+    const headers = { ...named, "x-api-key": daemon.key };
+    expect(JSON.stringify((await ask(toward(daemon.url, "/", headers))).json.headers)).not.toContain("e2b");
+    const answer = await ask(toward(daemon.url, `/cookies?torpor_token=${shared.token}`, named));
+    expect([answer.json, answer.headers["set-cookie"]]).toEqual(["set", undefined]);
+  });
+
   test("closing a port ends its connections and its token", async () => {
     const box = await own();
     expect((await box.open(8000)).token).toBe(box.token);
