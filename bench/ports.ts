@@ -82,10 +82,22 @@ async function timePort(daemon: TestDaemon, id: string): Promise<void> {
     const client = async (): Promise<void> => {
       for (; performance.now() < end; count++) await request();
     };
-    await time(`requests/s, ${length} at a time`, () => Promise.all(Array.from({ length }, client)), () => count);
+    await time(
+      `requests/s, ${length} at a time`,
+      () => Promise.all(Array.from({ length }, client)),
+      () => count,
+    );
   }
-  await time("HTTP download, MB/s", () => request(fileMb * 1e6), () => fileMb);
-  await time("HTTP upload, MB/s", () => request(0, Buffer.alloc(fileMb * 1e6)), () => fileMb);
+  await time(
+    "HTTP download, MB/s",
+    () => request(fileMb * 1e6),
+    () => fileMb,
+  );
+  await time(
+    "HTTP upload, MB/s",
+    () => request(0, Buffer.alloc(fileMb * 1e6)),
+    () => fileMb,
+  );
   agent.destroy();
 }
 
@@ -104,21 +116,46 @@ async function timeSsh(daemon: TestDaemon, id: string, openssh: OpenSsh): Promis
     });
     await time("the same by the exec call, ms", () => daemon.sh(id, "true"));
   }
-  const flood = async () => assert.equal((await run("ssh", id, `head -c ${outputMb}MB /dev/zero`)).length, outputMb * 1e6);
+  const flood = async () =>
+    assert.equal((await run("ssh", id, `head -c ${outputMb}MB /dev/zero`)).length, outputMb * 1e6);
   await time("ssh output, MB/s", flood, () => outputMb);
 
   const large = randomBytes(fileMb * 1e6);
   writeFileSync(local("large"), large);
-  await time("scp a large file in, MB/s", () => run("scp", "large", `${id}:`), () => fileMb);
-  await time("scp a large file out, MB/s", () => run("scp", `${id}:large`, "back"), () => fileMb);
+  await time(
+    "scp a large file in, MB/s",
+    () => run("scp", "large", `${id}:`),
+    () => fileMb,
+  );
+  await time(
+    "scp a large file out, MB/s",
+    () => run("scp", `${id}:large`, "back"),
+    () => fileMb,
+  );
   assert(readFileSync(local("back")).equals(large));
-  await time("the same in by the files call, MB/s", () => daemon.write(id, "other", large), () => fileMb);
-  await time("the same out by the files call, MB/s", () => daemon.read(id, "other"), () => fileMb);
+  await time(
+    "the same in by the files call, MB/s",
+    () => daemon.write(id, "other", large),
+    () => fileMb,
+  );
+  await time(
+    "the same out by the files call, MB/s",
+    () => daemon.read(id, "other"),
+    () => fileMb,
+  );
 
   mkdirSync(local("small"));
   for (let i = 0; i < fileCount; i++) writeFileSync(local("small", `${i}`), randomBytes(1000));
-  await time("scp small files in, files/s", () => run("scp", "-r", "small", `${id}:`), () => fileCount);
-  await time("scp small files out, files/s", () => run("scp", "-r", `${id}:small`, "returned"), () => fileCount);
+  await time(
+    "scp small files in, files/s",
+    () => run("scp", "-r", "small", `${id}:`),
+    () => fileCount,
+  );
+  await time(
+    "scp small files out, files/s",
+    () => run("scp", "-r", `${id}:small`, "returned"),
+    () => fileCount,
+  );
   assert.equal(readdirSync(local("returned")).length, fileCount);
 }
 
