@@ -20,7 +20,8 @@ export function kernelPiece(progress: Progress): Piece {
       const [downloads, tree] = [join(scratch, "downloads"), join(scratch, "tree")];
       // With nothing to install, mmdebstrap only provides an apt that trusts Debian's archive, and needs no privilege.
       const aptOnly = ["--mode=chrootless", "--variant=extract", "--skip=check/chrootless", "--skip=update"];
-      await mmdebstrap([...aptOnly, `--setup-hook=${DOWNLOAD}`], downloads, progress);
+      const platform = [`--architectures=${ARCHES[hostArch()].debian}`, "--skip=check/qemu"];
+      await mmdebstrap([...aptOnly, ...platform, `--setup-hook=${DOWNLOAD}`], downloads, progress);
       for (const name of await readdir(downloads)) {
         if (name.endsWith(".deb")) await run("dpkg-deb", ["--extract", join(downloads, name), tree]);
       }
