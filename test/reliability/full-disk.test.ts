@@ -1,0 +1,17 @@
+import { expect, test } from "vitest";
+import { useFaultyDaemon } from "./support/faults.ts";
+
+const daemon = useFaultyDaemon({ smallDisk: true });
+
+// soak/steps.soak.ts tries every step.
+test.each([
+  ["create", "applyDelta"],
+  ["pause", "capture"],
+  ["resume", "applyDelta"],
+  ["snapshot", "capture"],
+  ["fork", "capture"],
+  ["rollback", "applyDelta"],
+  ["delete", "commit"],
+])("%s succeeds, or says why not and harms nothing, when the disk fills at %s", async (name, step) => {
+  expect((await daemon.trial(name, "disk", step)).faulted).toBe(true);
+});
