@@ -1,8 +1,10 @@
 /** The daemon's settings. Each is a `TORPOR_` variable and a flag of `torpor serve`. */
+
 import { isIP } from "node:net";
 import { homedir } from "node:os";
 import { resolve } from "node:path";
 import { messageOf } from "./errors.ts";
+import { parseServer } from "./network/resolver-address.ts";
 import { defaultCacheDir, defaultHome } from "./setup/paths.ts";
 import { parseDuration, parseSize } from "./units.ts";
 
@@ -70,6 +72,17 @@ function url(...schemes: string[]): (text: string) => string {
   };
 }
 
+function resolvers(text: string): string[] {
+  return text.split(/[\s,]+/).filter((each) => each && parseServer(each));
+}
+
+function portBase(text: string): string {
+  const base = url("http", "https")(text);
+  if (isIP(new URL(base).hostname.replace(/^\[|\]$/g, "")))
+    throw new Error("it must have a host name, since each port gets a name under it.");
+  return base;
+}
+
 function lease(text: string): number {
   if (parseDuration(text) < 5) throw new Error("it must be at least 5 seconds.");
   return parseDuration(text);
@@ -111,10 +124,8 @@ export const SETTINGS = {
   minFreeMemoryMib: setting("memory to leave available on this node", mebibytes, "256"),
   minFreeDiskMib: setting("disk to leave free, beyond what saving the running sandboxes needs", mebibytes, "256"),
   egressAllowPrivate: setting("CIDRs of the host's own or private addresses that guests may reach", cidrs, ""),
-  dnsServers: optional("resolvers for guests' lookups, as address[:port]; the host's unless given", (text) =>
-    text.split(/[\s,]+/),
-  ),
-  portUrl: optional("the base of port URLs; http://localhost:PORT unless given", url("http", "https")),
+  dnsServers: optional("resolvers for guests' lookups, as address[:port]; the host's unless given", resolvers),
+  portUrl: optional("the base of port URLs; http://localhost:PORT unless given", portBase),
   rateCpu: setting("dollars per vCPU-hour", dollars, "0.02"),
   rateMemory: setting("dollars per GiB-hour of memory", dollars, "0.0125"),
   rateDisk: setting("dollars per GiB-hour of disk", dollars, "0.0002"),

@@ -162,11 +162,13 @@ describe("three nodes", () => {
   });
 
   test("a drained node's sandboxes wake elsewhere, and it gets no new ones", async () => {
-    const id = await counting(b);
+    const [id, tireless] = [await counting(b), await counting(b, { autoSuspendSecs: 0 })];
+    await until(async () => (await b.sandbox(id)).awakeBecause.length === 0);
     expect(await a.post(`nodes/${b.id}/drain`)).toMatchObject({ id: b.id, status: "DRAINING", running: 0 });
     expect(await a.sandbox(id)).toMatchObject({ status: "PAUSED", pausedBy: "drain", replicated: true, nodeId: b.id });
     expect(await count(b, id)).toBe(2);
     expect((await a.sandbox(id)).nodeId).not.toBe(b.id);
+    expect((await a.reaches(tireless, "RUNNING")).nodeId).not.toBe(b.id);
     expect((await b.post("sandboxes")).nodeId).not.toBe(b.id);
     await a.post(`nodes/${b.id}/undrain`);
   });

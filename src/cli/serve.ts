@@ -17,7 +17,9 @@ export async function runServe(flags: Partial<Record<string, string>>): Promise<
   process.on("unhandledRejection", (err) => log.error({ err }, "unhandled rejection"));
   for (;;) {
     const daemon = await startDaemon(settings, { log });
-    console.error(`Dashboard: ${signInLink(daemon.core, daemon.url)}`);
+    // More people may read a cluster's logs than should be its admin.
+    if (process.stderr.isTTY || !settings.databaseUrl)
+      console.error(`Dashboard: ${signInLink(daemon.core, daemon.url)}`);
     if (!(await Promise.race([told, daemon.lost]))) continue;
     starting.abort();
     return daemon.stop();

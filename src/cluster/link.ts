@@ -1,4 +1,5 @@
 /** How nodes talk to each other: each request is signed with a secret from their shared database. */
+
 import { createHmac } from "node:crypto";
 import * as http from "node:http";
 import * as https from "node:https";
@@ -6,6 +7,7 @@ import type { Duplex } from "node:stream";
 import { pipeline } from "node:stream/promises";
 import { sameSecret } from "../accounts/keys.ts";
 import { messageOf, TorporError } from "../errors.ts";
+import { splice } from "../ports/splice.ts";
 
 const HEADER = "x-torpor-link";
 const VALID_MS = 300_000;
@@ -117,7 +119,7 @@ export class Link {
       far.setTimeout(0).write(head);
       far.allowHalfOpen = true;
       this.#track(far, peer);
-      pipeline(socket, far, socket).catch(() => {});
+      splice(socket, far);
     });
     onward.end();
   }

@@ -136,6 +136,8 @@ export function routeInCluster(app: FastifyInstance, routing: Routing): void {
   });
 
   server.on("upgrade", async (request: IncomingMessage, socket: Duplex, head: Buffer) => {
+    // An offer of HTTP/2 is declined here, and comes back as a plain request.
+    if (/^h2c$/i.test(request.headers.upgrade ?? "")) return upgradeHere(request, socket, head);
     const passed = link.hopsOf(request);
     hops.set(request, passed);
     socket.on("error", () => {});

@@ -12,7 +12,7 @@ import { installBase } from "../sandboxes/import.ts";
 import { drain, reportIn } from "../sandboxes/nodes.ts";
 import { findOrigin } from "../sandboxes/origins.ts";
 import { markAlive, recover } from "../sandboxes/recover.ts";
-import { prepareSpare } from "../sandboxes/sessions.ts";
+import { prepareStandby } from "../sandboxes/standby.ts";
 import { tick, watchSandboxes } from "../sandboxes/supervise.ts";
 import type { Settings } from "../settings.ts";
 import type { GuestAssets } from "../setup/assets.ts";
@@ -42,7 +42,7 @@ export interface DaemonOptions {
 async function prepareBase(core: Core, assets: GuestAssets | undefined): Promise<void> {
   if (assets) await installBase(core, { id: assets.baseId, disk: assets.baseDisk, config: assets.baseConfig });
   using lease = core.states.lease();
-  prepareSpare(core, await (await findOrigin(core, lease, ADMIN, {})).prepare());
+  prepareStandby(core, await (await findOrigin(core, lease, ADMIN, {})).prepare());
 }
 
 function repeat(core: Core, everyMs: number, work: () => Promise<unknown>): void {

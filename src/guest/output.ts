@@ -1,4 +1,5 @@
 /** Reads a command's output from an offset, holding the command back for readers that keep up. */
+import { setTimeout as sleep } from "node:timers/promises";
 import type { Exit } from "../schema/commands.ts";
 import { longs } from "./batch.ts";
 import { ask, control, parseOutput, type Run } from "./command-wire.ts";
@@ -9,6 +10,9 @@ import { Op } from "./wire.ts";
 
 /** A reader that takes nothing for this long stops holding its command back, and may then see a gap. */
 export const STALL_MS = 10_000;
+/** A reply costs the guest far more than its bytes, so a reader that has caught up with a flood lets more gather. */
+const GATHER_FROM_BYTES = 4096;
+const GATHER_MS = 3;
 const NO_FLOOR = -1;
 
 export type OutputEvent = Run | { type: "gap"; offset: number; bytes: number } | ({ type: "exit" } & Exit);
@@ -59,6 +63,7 @@ export async function* followOutput(
   try {
     for (;;) {
       readers.add(reader);
+      const asked = reader.offset;
       const { status, runs } = await readOutput(guest, id, reader.offset, signal);
       if (!lossless) stall = setTimeout(leave, STALL_MS);
       if (status.start > reader.offset) {
@@ -71,6 +76,7 @@ export async function* followOutput(
       }
       clearTimeout(stall);
       if (status.exit && reader.offset >= status.end) return yield { type: "exit", ...status.exit };
+      if (reader.offset - asked > GATHER_FROM_BYTES && reader.offset >= status.end) await sleep(GATHER_MS);
     }
   } finally {
     clearTimeout(stall);

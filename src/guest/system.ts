@@ -1,6 +1,8 @@
 /** What turns a booted kernel into a sandbox, and the two batches round every save. */
+
 import { hash, randomBytes } from "node:crypto";
 import { posix } from "node:path";
+import { newId } from "../ids.ts";
 import { type Batch, ints, longs, Out, type Step } from "./batch.ts";
 import type { Guest } from "./guest.ts";
 import { AF, AT, AT_FDCWD, MS, O, SOCK } from "./linux.ts";
@@ -198,6 +200,16 @@ export async function thaw(guest: Guest, identity?: Identity): Promise<void> {
   );
   guest.channel.release();
   await thawed;
+}
+
+/** All of a new sandbox's thaw but the thaw itself, so that under emulation its code is already translated. */
+export async function rehearseThaw(guest: Guest): Promise<void> {
+  const rehearsal = (batch: Batch): void => {
+    setIdentity(batch, { id: newId("sbx"), reason: "create", parentId: null });
+    setClock(batch);
+    batch.write(FD.freezer, "1");
+  };
+  await guest.run("ready the guest", rehearsal, URGENT);
 }
 
 export interface Pulse {

@@ -19,6 +19,7 @@ import { findOrigin, type Origin } from "./origins.ts";
 import { putOwnState } from "./own-state.ts";
 import { change } from "./records.ts";
 import { dismiss, install } from "./sessions.ts";
+import { prepareStandby } from "./standby.ts";
 import { start } from "./start.ts";
 import { patchOf, requireFreeSandboxName, writeLabels } from "./update.ts";
 import { reserveVolumes } from "./volumes.ts";
@@ -132,6 +133,7 @@ export async function createMany(
           return committed;
         });
         for (const row of running) install(core, row, started.get(row.id) as Running, state);
+        prepareStandby(core, state);
         return running;
       } catch (error) {
         for (const { vm } of started.values()) dismiss(core, vm);

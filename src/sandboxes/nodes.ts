@@ -5,8 +5,8 @@ import pLimit from "p-limit";
 import { notFound } from "../accounts/actor.ts";
 import type { Node } from "../schema/nodes.ts";
 import { allDone, MIB } from "../states/save.ts";
-import type { Core } from "./core.ts";
-import { toTimestamp } from "./find.ts";
+import type { Core, Live } from "./core.ts";
+import { heldUntil, toTimestamp } from "./find.ts";
 import { freeDiskBytes, roomForVms } from "./limits.ts";
 import { pauseNow } from "./pause.ts";
 
@@ -81,6 +81,12 @@ export async function describeNode(core: Core): Promise<Node> {
   return node;
 }
 
+/** One that has a time to wake keeps it. */
+function isAtWork(core: Core, { row }: Live): boolean {
+  const reasons = core.activities.peek(row.id)?.reasons(core.clock.now(), heldUntil(row)) ?? [];
+  return row.wakeAt === null && (row.autoSuspendSecs === 0 || reasons.some((reason) => reason !== "traffic"));
+}
+
 /** Suspends every sandbox on this node and finishes its copies. It starts no more until `draining` is cleared. */
 export async function drain(core: Core): Promise<void> {
   core.node.draining = true;
@@ -91,8 +97,13 @@ export async function drain(core: Core): Promise<void> {
     .where("active", "=", 1)
     .where("nodeId", "=", core.node.id);
   const limit = pLimit(4);
-  const suspend = (id: string): Promise<unknown> =>
-    core.queues.run(id, async () => core.live.get(id)?.vm && pauseNow(core, id, { by: "drain" }));
+  const suspend = (id: string): Promise<void> =>
+    core.queues.run(id, async () => {
+      const live = core.live.get(id);
+      // Nobody may be going to call one that was at work, so it wakes as soon as a node can have it.
+      if (live?.vm)
+        await pauseNow(core, id, { by: "drain", patch: isAtWork(core, live) ? { wakeAt: core.clock.now() } : {} });
+    });
   await allDone((await active.execute()).map(({ id }) => limit(suspend, id)));
   await core.finishCopies();
 }

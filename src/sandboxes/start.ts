@@ -1,4 +1,5 @@
 /** Brings a saved state to life: the one mechanism behind creates, resumes, forks and rollbacks. */
+
 import { settlesWithin } from "../deadline.ts";
 import { Guest } from "../guest/guest.ts";
 import { type Identity, type Mount, mountRoot, mountVolume, thaw } from "../guest/system.ts";
@@ -8,6 +9,7 @@ import type { Loadable } from "../states/manifest.ts";
 import type { Vm } from "../vm/vm.ts";
 import type { Running } from "./capture.ts";
 import type { Core } from "./core.ts";
+import { claimStandby } from "./standby.ts";
 
 /** Far beyond a normal answer, since an overloaded host or a large disk to grow must not count as a failure. */
 const ANSWER_MS = 120_000;
@@ -31,12 +33,12 @@ export async function answerOf(vm: Vm, work: Promise<unknown>): Promise<void> {
 /** Resolves once the guest has answered with its clock set. On failure no VM is left. */
 export async function start(core: Core, state: Loadable, options: StartOptions = {}): Promise<Running> {
   const { memory, disks } = state;
-  const vm = await loadVm(core.states, core.spares, state);
-  const guest = options.session ?? new Guest(memory.machine, state.defaults);
+  const standby = options.identity && (await claimStandby(core, state));
+  const vm = standby?.vm ?? (await loadVm(core.states, core.spares, state));
+  const guest = standby?.guest ?? options.session ?? new Guest(memory.machine, state.defaults);
   const greet = async (): Promise<void> => {
-    const socket = await vm.connectChannel();
-    if (options.session) guest.channel.attach(socket);
-    else guest.channel.open(socket, { midFrame: !memory.clean });
+    if (options.session) guest.channel.attach(await vm.connectChannel());
+    else if (!standby) guest.channel.open(await vm.connectChannel(), { midFrame: !memory.clean });
     if (memory.mounted === 0) await mountRoot(guest, disks[0]?.sizeGiB ?? 0, NAMESERVER);
     for (const [i, volume] of options.volumes?.entries() ?? []) {
       if (i + 1 >= memory.mounted) await mountVolume(guest, i + 1, volume);

@@ -50,7 +50,7 @@ export async function tick(core: Core): Promise<void> {
     if (!live.vm) continue;
     const { id } = live.row;
     if (sample(core, live, live.vm) && !core.queues.busy(id) && diskShortage(core, 0)) {
-      // It is saved while it still can be, and wakes when there is room again.
+      // It is saved while it still can be. The next use wakes it, if there is room by then.
       inBackground(core, id, pause(core, id, { by: "drain" }));
     }
     work.push(actOnIdleness(core, live));

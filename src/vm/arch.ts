@@ -24,7 +24,8 @@ export const ARCHES: Record<Arch, ArchFacts> = {
     // Both are x86-64-v2 or better, which current distributions and Python wheels assume.
     cpuModel: { kvm: "Haswell-v4", tcg: "Westmere-v1" },
     console: "ttyS0",
-    kernelArgs: { kvm: "no_timer_check", tcg: "no_timer_check tsc=reliable mitigations=off" },
+    // An emulated TSC runs at the host's rate, which is measured once at boot and differs between hosts. The HPET's is fixed.
+    kernelArgs: { kvm: "no_timer_check", tcg: "no_timer_check clocksource=hpet tsc=reliable mitigations=off" },
     oDirectory: 0o200000,
   },
   arm64: {

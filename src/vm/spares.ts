@@ -1,7 +1,7 @@
 import { Vm, type VmSpec } from "./vm.ts";
 
 /** Each holds about 20 MiB, so only the memory files that were used last get one. */
-const MAX_SPARES = 6;
+const MAX_SPARES = 8;
 const UNUSED_MS = 10 * 60_000;
 
 interface Spare {
@@ -25,24 +25,30 @@ export class Spares {
 
   /** A QEMU that is waiting for a saved state. */
   async take(spec: VmSpec): Promise<Vm> {
-    const spare = this.#spares.find(({ key }) => key === JSON.stringify(spec));
-    if (spare) this.#forget(spare);
-    const vm = await spare?.vm;
-    if (vm?.alive) return vm;
-    await vm?.destroy();
-    return Vm.start(this.#root, spec);
+    return (await this.claim(JSON.stringify(spec))) ?? Vm.start(this.#root, spec);
   }
 
   /** Makes sure that one is waiting, or on its way. If it cannot start, `take` finds out why. */
   prepare(spec: VmSpec): void {
+    this.keep(JSON.stringify(spec), spec.memoryFile, () => Vm.start(this.#root, spec));
+  }
+
+  async claim(key: string): Promise<Vm | undefined> {
+    const spare = this.#spares.find((other) => other.key === key);
+    if (spare) this.#forget(spare);
+    const vm = await spare?.vm;
+    return vm?.alive ? vm : void (await vm?.destroy());
+  }
+
+  /** Calls `make` unless a VM is already kept under the key. */
+  keep(key: string, memoryFile: string, make: () => Promise<Vm>): void {
     if (this.#closed) return;
-    const key = JSON.stringify(spec);
     const waiting = this.#spares.find((spare) => spare.key === key);
     if (waiting) this.#forget(waiting);
     const spare: Spare = {
       key,
-      memoryFile: spec.memoryFile,
-      vm: waiting?.vm ?? Vm.start(this.#root, spec).catch(() => undefined),
+      memoryFile,
+      vm: waiting?.vm ?? make().catch(() => undefined),
       expiry: setTimeout(() => this.#end(spare), UNUSED_MS).unref(),
     };
     this.#spares.push(spare);
