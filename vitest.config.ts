@@ -1,12 +1,25 @@
 import { defineConfig } from "vitest/config";
 
+/** The files that lean on the database most. */
+const ALSO_ON_POSTGRES = ["accounts", "billing", "limits", "model", "saved"];
+
 export default defineConfig({
   test: {
-    include: ["src/**/*.test.ts", "test/**/*.test.ts"],
     // Emulated guests are slow on a busy machine; these only catch hangs.
     testTimeout: 240_000,
     hookTimeout: 240_000,
     maxWorkers: 2,
+    projects: [
+      { extends: true, test: { name: "sqlite", include: ["src/**/*.test.ts", "test/**/*.test.ts"] } },
+      {
+        extends: true,
+        test: {
+          name: "postgres",
+          include: ALSO_ON_POSTGRES.map((name) => `test/${name}.test.ts`),
+          env: { TEST_DATABASE: "postgres" },
+        },
+      },
+    ],
   },
   oxc: { target: "node20" },
 });

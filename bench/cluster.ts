@@ -15,7 +15,11 @@ try {
     const port = await freePort();
     await node.start({ ...shared, TORPOR_PORT: `${port}`, TORPOR_NODE_URL: `http://127.0.0.1:${port}` });
   }
-  const samples = { Pause: [] as number[], "Resume on the same node": [] as number[], "Resume on another node": [] as number[] };
+  const samples = {
+    Pause: [] as number[],
+    "Resume on the same node": [] as number[],
+    "Resume on another node": [] as number[],
+  };
   for (let i = 0; i < RUNS; i++) {
     const { id, nodeId } = await here.post("sandboxes");
     const copied = () => until(async () => (await here.sandbox(id)).replicated);

@@ -25,7 +25,8 @@ await withBench(1, async ({ torpor, scratch }) => {
     if (code !== 0) throw new Error(`${program} ${args.join(" ")} failed`);
   };
   const cli = (...args: string[]) => exec(process.execPath, join(packageRoot, "dist", "cli.cjs"), ...args);
-  const curl = (path: string, ...args: string[]) => exec("curl", "-fsS", "-H", `authorization: Bearer ${apiKey}`, ...args, `${url}/v1/${path}`);
+  const curl = (path: string, ...args: string[]) =>
+    exec("curl", "-fsS", "-H", `authorization: Bearer ${apiKey}`, ...args, `${url}/v1/${path}`);
 
   const [big, back, tree] = ["big", "back", "tree"].map((name) => join(scratch, name)) as [string, string, string];
   for (let mb = 0; mb < fileMb; mb++) appendFileSync(big, randomBytes(1e6));
@@ -43,9 +44,18 @@ await withBench(1, async ({ torpor, scratch }) => {
   };
 
   type Work = (id: string) => Promise<unknown>;
-  const sdk = (act: (sandbox: Awaited<ReturnType<typeof torpor.get>>) => Promise<unknown>): Work => async (id) => act(await torpor.get(id));
+  const sdk =
+    (act: (sandbox: Awaited<ReturnType<typeof torpor.get>>) => Promise<unknown>): Work =>
+    async (id) =>
+      act(await torpor.get(id));
   const cases: [name: string, runs: number, http: Work, sdk: Work, cli: Work][] = [
-    ["A trivial command", 21, (id) => api.exec(id, "true"), sdk((s) => s.exec("true")), (id) => cli("sandbox", "run", id, "true")],
+    [
+      "A trivial command",
+      21,
+      (id) => api.exec(id, "true"),
+      sdk((s) => s.exec("true")),
+      (id) => cli("sandbox", "run", id, "true"),
+    ],
     [
       "Pause and resume",
       11,
@@ -60,10 +70,34 @@ await withBench(1, async ({ torpor, scratch }) => {
       sdk((s) => s.exec(OUTPUT, { maxOutputBytes: 2e8 })),
       (id) => cli("sandbox", "run", id, OUTPUT),
     ],
-    [`${fileMb} MB in`, 1, (id) => curl(`sandboxes/${id}/files?path=big`, "-T", big), sdk((s) => s.upload(big, "big")), (id) => cli("sandbox", "upload", id, big, "big")],
-    [`${fileMb} MB out`, 1, (id) => curl(`sandboxes/${id}/files?path=big`, "-o", back), sdk((s) => s.download("big", back)), (id) => cli("sandbox", "download", id, "big", back)],
-    [`${smallFiles} files of 1 kB in`, 1, oneByOne, sdk((s) => s.upload(tree, "tree")), (id) => cli("sandbox", "upload", id, tree, "tree")],
-    [`A fork of ${forks}`, 1, (id) => api.post(`sandboxes/${id}/fork`, { count: forks }), sdk((s) => s.fork({ count: forks })), (id) => cli("sandbox", "fork", id, "--count", `${forks}`)],
+    [
+      `${fileMb} MB in`,
+      1,
+      (id) => curl(`sandboxes/${id}/files?path=big`, "-T", big),
+      sdk((s) => s.upload(big, "big")),
+      (id) => cli("sandbox", "upload", id, big, "big"),
+    ],
+    [
+      `${fileMb} MB out`,
+      1,
+      (id) => curl(`sandboxes/${id}/files?path=big`, "-o", back),
+      sdk((s) => s.download("big", back)),
+      (id) => cli("sandbox", "download", id, "big", back),
+    ],
+    [
+      `${smallFiles} files of 1 kB in`,
+      1,
+      oneByOne,
+      sdk((s) => s.upload(tree, "tree")),
+      (id) => cli("sandbox", "upload", id, tree, "tree"),
+    ],
+    [
+      `A fork of ${forks}`,
+      1,
+      (id) => api.post(`sandboxes/${id}/fork`, { count: forks }),
+      sdk((s) => s.fork({ count: forks })),
+      (id) => cli("sandbox", "fork", id, "--count", `${forks}`),
+    ],
   ];
 
   const rows = cases.map(([name]) => ({ name, ms: [] as number[] }));
@@ -78,6 +112,9 @@ await withBench(1, async ({ torpor, scratch }) => {
   }
   const cell = (i: number) => (row: (typeof rows)[number]) => row.ms[i]?.toFixed(0);
   print(table(rows, { "": ({ name }) => `${name} (ms)`, HTTP: cell(0), SDK: cell(1), CLI: cell(2) }));
-  const startUp = async (start: () => Promise<void>): Promise<string> => (await sampled(21, () => timed(start, 0))).median.toFixed(0);
-  print(`Start-up: torpor --version ${await startUp(() => cli("--version"))} ms, bare node ${await startUp(() => exec(process.execPath, "-e", ""))} ms`);
+  const startUp = async (start: () => Promise<void>): Promise<string> =>
+    (await sampled(21, () => timed(start, 0))).median.toFixed(0);
+  print(
+    `Start-up: torpor --version ${await startUp(() => cli("--version"))} ms, bare node ${await startUp(() => exec(process.execPath, "-e", ""))} ms`,
+  );
 });

@@ -23,7 +23,9 @@ const collectGarbage = runInNewContext("gc");
 const served = new TestDaemon();
 
 async function inProcess<T>(work: (daemon: Daemon, sleeper: () => Promise<string>) => Promise<T>): Promise<T> {
-  const daemon = await startDaemon(readSettings({ TORPOR_HOME: served.home, TORPOR_PORT: "0", TORPOR_LOG_LEVEL: "warn" }));
+  const daemon = await startDaemon(
+    readSettings({ TORPOR_HOME: served.home, TORPOR_PORT: "0", TORPOR_LOG_LEVEL: "warn" }),
+  );
   const api = new Api(daemon.url, daemon.apiKey);
   const sleeper = async (): Promise<string> => (await pause(daemon.core, await api.create(), { by: "idle" })).id;
   return work(daemon, sleeper).finally(daemon.stop);
@@ -46,7 +48,9 @@ async function report(ids: string[], count: number): Promise<void> {
   const before = daemon.runnableMs();
   await sleep(10_000);
   const cpu = (daemon.runnableMs() - before) / 100;
-  print(`${count} sleeping: start ${startMs.toFixed(0)} ms, list ${list.median.toFixed(1)} ms, wake ${wake.median.toFixed(1)} ms, daemon at rest ${cpu.toFixed(2)}% of a core`);
+  print(
+    `${count} sleeping: start ${startMs.toFixed(0)} ms, list ${list.median.toFixed(1)} ms, wake ${wake.median.toFixed(1)} ms, daemon at rest ${cpu.toFixed(2)}% of a core`,
+  );
   await served.stop();
 }
 
@@ -58,7 +62,9 @@ try {
     for (let i = 0; i < 100; i++) ids.push(await sleeper());
     const before = await heldBytes();
     for (let i = 0; i < real; i++) ids.push(await sleeper());
-    print(`Each suspended sandbox holds ${(((await heldBytes()) - before) / real / 1024).toFixed(1)} KiB of the daemon's memory`);
+    print(
+      `Each suspended sandbox holds ${(((await heldBytes()) - before) / real / 1024).toFixed(1)} KiB of the daemon's memory`,
+    );
 
     using lease = core.states.lease();
     const [row, state] = [await readRow(core.store.db, ids[0] ?? ""), await lease.read(ids[0] ?? "")];

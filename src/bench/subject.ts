@@ -13,7 +13,7 @@ export interface Subject extends AsyncDisposable {
 }
 
 /** Holds 512 MiB, and reads or rewrites every page of it when told to through a pipe. */
-const HOLDER = `
+export const HOLDER = `
 import os
 held = bytearray(os.urandom(1 << 20)) * 512
 for n in range(1, 1 << 30):

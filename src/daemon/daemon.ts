@@ -27,7 +27,10 @@ export interface Daemon {
   url: string;
   apiKey: string;
   core: Core;
+  /** Drains first if the settings or a cluster call for that. */
   stop(): Promise<void>;
+  /** Leaves running sandboxes for the next daemon. */
+  close(): Promise<void>;
   /** Resolves, with the daemon closed, if its cluster declares it lost. It should then be started again. */
   lost: Promise<void>;
 }
@@ -131,5 +134,5 @@ export async function startDaemon(settings: Settings, options: DaemonOptions = {
     Promise.all([core.store.maintain(), pruneEvents(core), pruneIdempotencyKeys(core), markAlive(core)]),
   );
   core.states.collector.sweep().catch((err: unknown) => log.warn({ err }, "could not look for leftover files"));
-  return { url, apiKey, core, stop, lost };
+  return { url, apiKey, core, stop, close, lost };
 }

@@ -7,6 +7,8 @@ import { type CommandSpec, closeInput, getCommand, startCommand, writeInput } fr
 import type { Guest } from "../guest/guest.ts";
 import { newId } from "../ids.ts";
 
+const PIPE_BYTES = 64 * 1024;
+
 /** The guest remembers a command for as long as it keeps it; this stops one that it has dropped from running again. */
 const started = new LRUCache<string, true>({ max: 100_000, ttl: 3_600_000 });
 
@@ -40,7 +42,9 @@ export async function launch(guest: Guest, { stdin, ...spec }: Launch, once?: On
     const command = await startCommand(guest, { ...spec, ...(once && { id, extra: fingerprint }), openStdin });
     if (id) started.set(id, true);
     // A command may exit, or its sandbox be paused, without having read its input.
-    if (stdin !== undefined) feed(guest, command, stdin, !spec.openStdin).catch(() => {});
+    const fed = stdin !== undefined && feed(guest, command, stdin, !spec.openStdin).catch(() => {});
+    // What fits in the pipe is in the guest before the answer, so that no pause or later input can get ahead of it.
+    if (fed && !spec.foreground && !spec.pty && Buffer.byteLength(stdin) <= PIPE_BYTES) await fed;
     return command;
   } catch (error) {
     if (id && fingerprint && hasCode(error, "already_exists")) return findAgain(guest, id, fingerprint);

@@ -19,6 +19,7 @@ export class TestDaemon extends Api {
   home = join(mkdtempSync(join(tmpdir(), "torpor-test-")), `a home ${"x".repeat(100)}`);
   log: Record<string, unknown>[] = [];
   process;
+  postgres;
 
   /** `command` wraps the daemon, as `["ip", "netns", "exec", "NAME"]` does. */
   constructor(
@@ -28,9 +29,21 @@ export class TestDaemon extends Api {
     super("", "");
   }
 
+  /** With TEST_DATABASE=postgres, the same tests run on a cluster of one node. */
+  async useDatabase() {
+    if (process.env.TEST_DATABASE !== "postgres" || this.postgres) return;
+    this.postgres = await new (await import("./servers.ts")).Postgres("127.0.0.1").start();
+    Object.assign(this.env, {
+      TORPOR_DATABASE_URL: this.postgres.urlOf("postgres"),
+      TORPOR_NODE_URL: "http://127.0.0.1",
+      TORPOR_LEASE_SECS: "600",
+    });
+  }
+
   /** Starts on the same home and port as last time. */
   async start(env: Record<string, string> = {}) {
     Object.assign(this.env, env);
+    await this.useDatabase();
     const inherited = Object.entries(process.env).filter(([name]) => !/^TORPOR_(?!CACHE_DIR|ACCEL)/.test(name));
     const port = this.url ? new URL(this.url).port : "0";
     const [program, ...args] = [...this.command, process.execPath, "--enable-source-maps", CLI, "serve"];
@@ -90,6 +103,7 @@ export class TestDaemon extends Api {
 
   /** Reads the database, beside the daemon. */
   query(sql: string, ...values: unknown[]) {
+    if (this.postgres) return this.postgres.querySync(sql, values);
     const db = new Database(join(this.home, "torpor.db"), { readonly: true });
     try {
       return db.prepare(sql).all(...values);
@@ -113,6 +127,7 @@ export class TestDaemon extends Api {
   async destroy() {
     await this.stop("SIGKILL");
     await destroyHome(this.home);
+    await this.postgres?.destroy();
     rmSync(join(this.home, ".."), { recursive: true, force: true });
   }
 }

@@ -1,5 +1,5 @@
 /** Real PostgreSQL and S3 servers, on an address that the test gives. */
-import { spawn } from "node:child_process";
+import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import { appendFileSync, chownSync, existsSync, mkdtempSync, readdirSync, rmSync, writeFileSync } from "node:fs";
 import { createServer } from "node:net";
@@ -89,6 +89,14 @@ export class Postgres extends Server {
     const client = new pg.Client(this.urlOf(database)).on("error", () => {});
     await client.connect();
     return (await client.query(sql, values).finally(() => client.end())).rows;
+  }
+
+  /** For a query that was written for SQLite: `?` stands for a value, and names are not quoted. */
+  querySync(sql: string, values: unknown[]) {
+    const left = [...values];
+    const text = sql.replace(/\b[a-z]+[A-Z]\w*/g, '"$&"').replace(/\?/g, () => pg.escapeLiteral(`${left.shift()}`));
+    const wrapped = `select coalesce(json_agg(rows), '[]') from (${text}) rows`;
+    return JSON.parse(execFileSync("psql", ["-AtX", this.urlOf("postgres"), "-c", wrapped], { encoding: "utf8" }));
   }
 
   /** Returns its name. */
