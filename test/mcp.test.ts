@@ -1,0 +1,95 @@
+import { Client } from "@modelcontextprotocol/sdk/client/index.js";
+import { StdioClientTransport } from "@modelcontextprotocol/sdk/client/stdio.js";
+import { afterAll, beforeAll, expect, test } from "vitest";
+import { until } from "./support/api.ts";
+import { CLI } from "./support/daemon.ts";
+import { useDaemon } from "./support/suite.ts";
+
+const daemon = useDaemon();
+let client;
+async function connect() {
+  const made = new Client({ name: "test", version: "1" });
+  await made.connect(new StdioClientTransport({ command: process.execPath, args: [CLI, "mcp"], env: daemon.clientEnv }));
+  return made;
+}
+beforeAll(async () => {
+  client = await connect();
+  await create({ name: "box" });
+});
+afterAll(() => client?.close());
+
+async function call(name, input, { through = client, signal } = {}) {
+  const { content, isError } = await through.callTool({ name, arguments: input }, undefined, { signal, timeout: 200_000 });
+  if (isError) throw new Error(content[0].text);
+  return content[0].text;
+}
+const create = async (input) => JSON.parse(await call("create_sandbox", input));
+const inBox = (name, input, options) => call(name, { sandbox: "box", ...input }, options);
+const running = async () => (await daemon.get("sandboxes/box/commands")).items.filter((command) => command.running);
+
+test("tools say what they take and whether they destroy", async () => {
+  const tools = Object.fromEntries((await client.listTools()).tools.map((tool) => [tool.name, tool]));
+  expect(tools.run_command.inputSchema.required).toEqual(["sandbox", "command"]);
+  expect(tools.delete_sandbox.annotations.destructiveHint).toBe(true);
+  expect(tools.read_file.annotations.readOnlyHint).toBe(true);
+});
+
+test("a model can write, run, pause, snapshot, fork, roll back and delete", async () => {
+  await inBox("write_file", { path: "src/a.txt", content: "one" });
+  expect(await inBox("run_command", { command: "cat src/a.txt; echo no >&2; exit 2" })).toBe("Exit code 2.\n--- stdout ---\none\n--- stderr ---\nno\n");
+  expect(JSON.parse(await inBox("list_files", { path: "src" }))).toEqual({ name: "a.txt", type: "file", size: 3 });
+  await inBox("pause_sandbox");
+  await expect(inBox("read_file", { path: "src/a.txt" })).rejects.toThrow("sandbox_paused");
+  await inBox("resume_sandbox");
+  const snapshot = JSON.parse(await inBox("snapshot_sandbox"));
+  expect(await inBox("list_snapshots")).toContain(snapshot.id);
+  await inBox("write_file", { path: "src/a.txt", content: "two" });
+  const fork = JSON.parse(await inBox("fork_sandbox"));
+  await inBox("rollback_sandbox", { snapshotId: snapshot.id });
+  expect(await inBox("read_file", { path: "src/a.txt" })).toBe("one");
+  expect(await call("read_file", { sandbox: fork.id, path: "src/a.txt" })).toBe("two");
+  await call("delete_sandbox", { sandbox: fork.id });
+  expect(JSON.parse(await call("list_sandboxes", {}))).toMatchObject({ name: "box", status: "RUNNING" });
+});
+
+test("long output keeps its start and end, and a long file comes in parts that add up", async () => {
+  const output = await inBox("run_command", { command: "seq 300000" });
+  expect(output.length).toBeLessThan(17_000);
+  expect(output).toMatch(/---\n1\n2\n.*\[… 1972895 bytes left out …\].*\n300000\n$/s);
+
+  const content = "€".repeat(30_000);
+  await inBox("write_file", { path: "long", content });
+  const parts = [];
+  for (let offset = "0"; offset; ) {
+    const answer = await inBox("read_file", { path: "long", offset: Number(offset) });
+    [, parts[parts.length], offset] = /^(.*)(?:\n\[… continues at offset (\d+) …\])?$/.exec(answer);
+  }
+  expect([parts.length, parts.join("") === content]).toEqual([3, true]);
+});
+
+test("binary files need base64, and bad input is explained", async () => {
+  await inBox("write_file", { path: "bin", content: "/wD+", encoding: "base64" });
+  await expect(inBox("read_file", { path: "bin" })).rejects.toThrow("base64");
+  expect(await inBox("read_file", { path: "bin", encoding: "base64" })).toBe("/wD+");
+  await expect(inBox("write_file", { path: "bin", content: "not base64!", encoding: "base64" })).rejects.toThrow("not base64");
+  await expect(inBox("run_command", { command: "true", timeout: 5 })).rejects.toThrow("timeout");
+  expect(await inBox("run_command", { command: "sleep 60", timeoutSecs: 0.2 })).toContain("timed out");
+});
+
+test("a background command is read from an offset and killed", async () => {
+  const { commandId } = JSON.parse(await inBox("run_command", { command: "echo up; exec sleep 600", background: true }));
+  await until(async () => (await inBox("read_output", { commandId })).includes("offset 3.\n--- stdout ---\nup"));
+  await inBox("kill_command", { commandId });
+  await until(async () => (await inBox("read_output", { commandId, offset: 3 })) === "Exit code 137.");
+});
+
+test("cancelling a call, or leaving, kills its command", async () => {
+  const [abort, other] = [new AbortController(), await connect()];
+  const input = { command: "sleep 600", timeoutSecs: 600 };
+  const calls = Promise.allSettled([inBox("run_command", input, { signal: abort.signal }), inBox("run_command", input, { through: other })]);
+  await until(async () => (await running()).length === 2);
+  abort.abort();
+  await other.close();
+  await until(async () => (await running()).length === 0);
+  expect((await calls).map(({ status }) => status)).toEqual(["rejected", "rejected"]);
+});
