@@ -204,6 +204,9 @@ describe("files", () => {
     const { path } = await box.download("/tmp/blob", join(scratch, "down/"));
     expect(fs.statSync(path).mode & 0o777).toBe(0o700);
 
+    fs.symlinkSync(path, join(scratch, "alias"));
+    expect((await box.download("/tmp/blob", join(scratch, "alias"))).path).toBe(fs.realpathSync(path));
+
     await sh(box, "truncate -s 20M /tmp/blob");
     const abort = new AbortController();
     await expect(box.download("/tmp/blob", path, { signal: abort.signal, onProgress: () => abort.abort() })).rejects.toThrow("aborted");

@@ -1,6 +1,5 @@
 /** Joins a command in a sandbox to this process's input, output and signals. */
 import { once } from "node:events";
-import { fstatSync } from "node:fs";
 import { constants } from "node:os";
 import { isatty } from "node:tty";
 import type { Command, CommandLine, ExecEvent, Exit, Sandbox, StreamOptions, TerminalSize } from "../sdk/index.ts";
@@ -37,7 +36,7 @@ export async function relay(events: AsyncIterable<ExecEvent>, strict = false): P
 /** A terminal is read only on request, since reading one stops a job that is in the background. */
 function hasInput({ stdin, tty, interactive }: Flags): boolean {
   if (!stdin) return false;
-  return Boolean(tty || interactive) || !fstatSync(0).isCharacterDevice();
+  return Boolean(tty || interactive) || !isatty(0);
 }
 
 /** A terminal has no end of input, so Ctrl-D stands for it. */

@@ -2,7 +2,7 @@
 import type { Page } from "../schema/basics.ts";
 import type { CommandEvent, Command as CommandInfo, Exec, StartCommand } from "../schema/commands.ts";
 import { Command, commandPath } from "./command.ts";
-import { ConnectionError, TorporError } from "./errors.ts";
+import { ConnectionError, invalid, TorporError } from "./errors.ts";
 import { eventsOf, followOutput, type OutputEvent } from "./output.ts";
 import { type CallOptions, type Content, newKey, type OnceOptions, route, type Transport } from "./transport.ts";
 
@@ -22,8 +22,8 @@ async function feed(command: Command, stdin: Content, close: boolean, signal: Ab
     await command.write(stdin, { signal });
     if (close && !command.pty) await command.closeStdin({ signal });
   } catch (error) {
-    // A command need not read all its input. Whatever else the daemon refuses shows in the output too.
-    if (error instanceof ConnectionError || !(error instanceof TorporError)) throw error;
+    // A command need not read all its input.
+    if (!(error instanceof TorporError && error.code === "conflict")) throw error;
   }
 }
 
@@ -63,6 +63,9 @@ export class Commands {
     const { signal: given, idempotencyKey = newKey(), stdin, ...spec } = options;
     given?.throwIfAborted();
     const inline = stdin === undefined || (typeof stdin === "string" && stdin.length <= INLINE_STDIN_CHARS);
+    if (!inline && options.idempotencyKey) {
+      throw invalid("With `idempotencyKey`, `stdin` must be text of up to 1 MiB, since other input would be sent twice.");
+    }
     const json = { ...spec, command: line, ...(inline ? { stdin } : { openStdin: true }) };
     const [stop, hangUp] = [new AbortController(), new AbortController()];
     const abort = (): void => stop.abort(given?.reason);

@@ -78,9 +78,11 @@ export async function download(
     await mkdir(local, { recursive: true });
     await new Unpacker(await realpath(local), tally).unpack(archiveOf(sandbox, remote, options));
   } else {
+    const found = statSync(local, { throwIfNoEntry: false });
     // The name comes from the caller's path, never from the guest.
-    if (local.endsWith("/") || statSync(local, { throwIfNoEntry: false })?.isDirectory())
-      tally.path = join(local, posix.basename(remote));
+    if (local.endsWith("/") || found?.isDirectory()) tally.path = join(local, posix.basename(remote));
+    // A link that the caller names, as /dev/stdout is, stands for its file.
+    else if (found?.isFile()) tally.path = await realpath(local);
     await downloadFile(sandbox.files, remote, tally, options);
   }
   return { ...tally };

@@ -1,6 +1,7 @@
 import * as fs from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { gzipSync } from "node:zlib";
 import fc from "fast-check";
 import { afterAll, expect, test } from "vitest";
 import { tarOf } from "../../test/support/oci.ts";
@@ -72,13 +73,14 @@ test("links that were already in the directory are not written through", async (
   expect(fs.readFileSync(join(root, "soft"), "utf8")).toBe("theirs");
 });
 
-test("an archive that is cut short or garbled fails, and leaves the old file", async () => {
+test("an archive that is cut short, garbled or compressed fails, and leaves the old file", async () => {
   const { root, unpack } = place();
   fs.writeFileSync(join(root, "file"), "old");
   await expect(unpack(tarOf([{ path: "file", data: "x".repeat(5000) }]).subarray(0, 2048))).rejects.toThrow(
     "Cannot download",
   );
   await expect(unpack(Buffer.alloc(2048, "garbage"))).rejects.toThrow("broken archive");
+  await expect(unpack(gzipSync(tarOf([{ path: "packed", data: "x" }]), { level: 0 }))).rejects.toThrow("broken archive");
   expect(fs.readdirSync(root)).toEqual(["file"]);
   expect(fs.readFileSync(join(root, "file"), "utf8")).toBe("old");
 });

@@ -51,13 +51,17 @@ export class Unpacker {
   }
 
   async unpack(archive: AsyncIterable<Buffer>): Promise<void> {
-    const { Parser } = await import("tar/parse");
+    const [{ Parser }, { Header }] = await Promise.all([import("tar/parse"), import("tar/header")]);
     // All the work is synchronous, so a failure comes out of `write` and the guest is held back meanwhile.
     const parser = new Parser({ strict: true, onReadEntry: (entry) => this.#place(entry) });
     parser.on("error", (error: Error) => {
       throw refuse(".", `the guest sent a broken archive (${error.message})`);
     });
     parser.on("ignoredEntry", (entry: ReadEntry) => this.#tally.skipped.push(entry.path));
+    // The parser inflates an archive that starts as a compressed one does, which would let a few bytes fill the memory.
+    const plainStart = Buffer.alloc(512);
+    new Header({ path: "./", type: "Directory", size: 0 }).encode(plainStart);
+    parser.write(plainStart);
     try {
       for await (const chunk of archive) parser.write(chunk);
       parser.end();
