@@ -1,6 +1,7 @@
 /** The commands that act on this machine rather than call a daemon. Each loads its code only when it runs. */
 import type { Command } from "commander";
 import { flagOf, readSetting, SETTINGS, type Settings, variableOf } from "../settings.ts";
+import { count } from "./values.ts";
 
 function withSettings(command: Command, keys: (keyof Settings)[]): Command {
   for (const key of keys) {
@@ -45,4 +46,13 @@ export function hostCommands(program: Command): void {
       readSetting("accel", process.env, flags),
     ),
   );
+
+  add("bench", "Time create, pause and resume beside ordinary QEMU, on a temporary daemon")
+    .argument("[cases...]", "idle, holding and copies unless given; also large, crowd, resting, or all")
+    .option("--runs <count>", "of each measurement, 1 to 1000", count, 20)
+    .option("--json", "print JSON")
+    .action(async (cases, { runs, json }) => {
+      if (runs < 1 || runs > 1000) throw new Error("--runs must be from 1 to 1000.");
+      await (await import("../bench/index.ts")).runBench({ cases, runs, json });
+    });
 }

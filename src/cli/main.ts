@@ -46,8 +46,8 @@ hostCommands(program);
 let json = false;
 program.hook("preAction", (_, command) => {
   json = command.opts().json;
-  // These two have cleaning up to do, and outlive whoever reads their output.
-  if (["serve", "demo"].includes(command.name())) return;
+  // These have cleaning up to do, and outlive whoever reads their output.
+  if (["serve", "demo", "bench"].includes(command.name())) return;
   // As in `torpor sandbox list | head -1`.
   process.stdout.on("error", (error: NodeJS.ErrnoException) => {
     if (error.code !== "EPIPE") reportFailure(error, json);

@@ -64,7 +64,9 @@ export class Commands {
     given?.throwIfAborted();
     const inline = stdin === undefined || (typeof stdin === "string" && stdin.length <= INLINE_STDIN_CHARS);
     if (!inline && options.idempotencyKey) {
-      throw invalid("With `idempotencyKey`, `stdin` must be text of up to 1 MiB, since other input would be sent twice.");
+      throw invalid(
+        "With `idempotencyKey`, `stdin` must be text of up to 1 MiB, since other input would be sent twice.",
+      );
     }
     const json = { ...spec, command: line, ...(inline ? { stdin } : { openStdin: true }) };
     const [stop, hangUp] = [new AbortController(), new AbortController()];

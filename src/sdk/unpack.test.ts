@@ -80,7 +80,9 @@ test("an archive that is cut short, garbled or compressed fails, and leaves the 
     "Cannot download",
   );
   await expect(unpack(Buffer.alloc(2048, "garbage"))).rejects.toThrow("broken archive");
-  await expect(unpack(gzipSync(tarOf([{ path: "packed", data: "x" }]), { level: 0 }))).rejects.toThrow("broken archive");
+  await expect(unpack(gzipSync(tarOf([{ path: "packed", data: "x" }]), { level: 0 }))).rejects.toThrow(
+    "broken archive",
+  );
   expect(fs.readdirSync(root)).toEqual(["file"]);
   expect(fs.readFileSync(join(root, "file"), "utf8")).toBe("old");
 });
