@@ -17,6 +17,7 @@ const PACKAGES = [
   "curl",
   "git",
   "less",
+  "mount",
   "ncurses-term",
   "netbase",
   "passwd",
