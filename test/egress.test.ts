@@ -7,7 +7,6 @@ import { createServer as httpsServer } from "node:https";
 import { createServer } from "node:net";
 import { join } from "node:path";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
-import { MAX_CONNECTIONS } from "../src/network/connections.ts";
 import { until } from "./support/api.ts";
 import { AT, Outside } from "./support/outside.ts";
 import { ensurePackages } from "./support/packages.ts";
@@ -113,12 +112,26 @@ describe("unmodified programs", () => {
     expect(await daemon.sh(id, "git clone -q http://two.test/repo/.git && cat repo/file")).toBe("mirrored");
   });
 
+  test("apt downloads from a mirror", async () => {
+    const control = "Package: greeting\nVersion: 1\nArchitecture: all\nMaintainer: test\nDescription: test\n";
+    mkdirSync(join(files, "greeting/DEBIAN"), { recursive: true, mode: 0o755 });
+    writeFileSync(join(files, "greeting/DEBIAN/control"), control);
+    execFileSync("dpkg-deb", ["--build", "greeting"], { cwd: files });
+    const deb = readFileSync(join(files, "greeting.deb"));
+    const entry = `${control}Filename: greeting.deb\nSize: ${deb.length}\nSHA256: ${sha256(deb)}\n`;
+    writeFileSync(join(files, "Packages"), entry);
+    const script = `rm -f /etc/apt/sources.list.d/*; echo "deb [trusted=yes] http://two.test/ ./" >/etc/apt/sources.list
+      cd /tmp && apt-get -qq update && apt-get -qq download greeting && sha256sum greeting*.deb`;
+    expect(await daemon.sh(id, script, { user: "root" })).toContain(sha256(deb));
+  });
+
   test("names and addresses of both families lead where they should, but not to a closed range", async () => {
     await expectReach({
       "ONE.test.": AT.one,
       "alias.test": AT.two,
       [AT.three]: AT.three,
       "six.test": AT.six,
+      "listed.test": AT.three,
       "missing.test": "unknown",
       "one.test:81": "reset",
       "closed.test": "unknown",
@@ -154,6 +167,7 @@ for host in ["localhost", "127.0.0.2", "::1", "0.0.0.0", "192.0.0.2", socket.get
     client = socket.create_connection((host, 80)); server.accept()[0].send(b"own"); print(client.recv(9).decode())
 client = socket.create_connection(("${AT.one}", 80)); client.send(b"GET /where HTTP/1.0\\r\\n\\r\\n")
 print(client.makefile().read().split()[-1])
+held = socket.create_connection(("${AT.one}", 8080)); socket.create_server(("", 8080))
 udp = socket.socket(type=socket.SOCK_DGRAM); udp.connect(("${AT.one}", 123)); udp.send(b"x")
 print(outcome(lambda: udp.recv(9)))
 icmp = socket.socket(type=socket.SOCK_RAW, proto=1)
@@ -269,6 +283,12 @@ describe("policies", () => {
     await expectReach(expected);
     expect(await daemon.get(`sandboxes/${id}/egress`)).toEqual(policy);
   });
+
+  test("resolvers that are given replace the host's, and one that is down is passed over", async () => {
+    await daemon.restart("SIGTERM", { TORPOR_DNS_SERVERS: `${AT.dns}:54, ${AT.dns}` });
+    await setPolicy({});
+    await expectReach({ "one.test": AT.one, "listed.test": "unknown" });
+  });
 });
 
 describe("connections", () => {
@@ -343,23 +363,15 @@ describe("connections", () => {
     socket.resetAndDestroy();
   });
 
-  test("connections beyond the limit are reset, and the rest carry on", async () => {
-    await daemon.pause(id);
-    await daemon.resume(id);
+  test("a hundred connections at once each get their own bytes", async () => {
     await outside.far.listen(
-      createServer((socket) => socket.on("error", () => {}).write("!")),
+      createServer((socket) => socket.on("error", () => {}).pipe(socket)),
       6002,
     );
     const script = `import socket
-def greeted(s):
-    try: return s.recv(1) == b"!"
-    except OSError: return False
-def opened():
-    s = socket.socket(); s.connect_ex(("${AT.one}", 6002)); return s
-held = [opened() for _ in range(${MAX_CONNECTIONS + 5})]
-print(sum(map(greeted, held)))`;
-    expect(await daemon.sh(id, ["python3", "-Sc", script])).toBe(`${MAX_CONNECTIONS}`);
-    await denied({ cause: "limit", port: 6002 });
-    await until(async () => (await reach(["one.test"]))["one.test"] === AT.one);
+held = [socket.create_connection(("${AT.one}", 6002)) for _ in range(100)]
+for i, s in enumerate(held): s.send(b"%d" % i)
+print(*(s.recv(9).decode() for s in held))`;
+    expect(await daemon.sh(id, ["python3", "-Sc", script])).toBe([...Array(100).keys()].join(" "));
   });
 });

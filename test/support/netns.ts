@@ -15,6 +15,7 @@ import { ensurePackages } from "./packages.ts";
 
 const [uid, gid] = [process.getuid(), process.getgid()];
 const AS_OWNER = uid === 0 ? [] : ["--user", "--preserve-credentials"];
+const AS_USER = uid === 0 ? [] : ["unshare", `--map-user=${uid}`, `--map-group=${gid}`];
 
 // Holds a namespace open. A socket stays in the namespace where it was made, so it makes them and hands them over.
 const KEEPER = `
@@ -60,7 +61,14 @@ class Namespace {
 
   /** Runs a program here as the user who runs the tests, under the pid that was spawned. */
   get command() {
-    return uid === 0 ? this.asOwner : [...this.asOwner, "unshare", `--map-user=${uid}`, `--map-group=${gid}`];
+    return [...this.asOwner, ...AS_USER];
+  }
+
+  /** As `command`, and the program sees each path in `files` replaced by the file given for it. */
+  commandWith(files: Record<string, string>) {
+    const bind = ["sh", "-c", 'mount --bind "$2" "$1" && shift 2 && exec "$@"', "sh"];
+    const binds = Object.entries(files).flatMap((pair) => [...bind, ...pair]);
+    return [...this.asOwner, "unshare", "--mount", ...binds, ...AS_USER];
   }
 
   /** Each is one line for `ip`. */

@@ -51,18 +51,26 @@ export class Outside {
 
     const env = {
       TORPOR_PORT: `${await this.near.expose()}`,
-      TORPOR_DNS_SERVERS: AT.dns,
       TORPOR_EGRESS_ALLOW_PRIVATE: "198.51.100.8/29, 2001:db8::11",
     };
-    this.daemon = new TestDaemon(env, this.near.command);
+    const files = {
+      "/etc/resolv.conf": this.#file("resolv.conf", `nameserver ${AT.dns}\n`),
+      "/etc/hosts": this.#file("near-hosts", `127.0.0.1 localhost\n${AT.three} Listed.test # on the daemon's host\n`),
+    };
+    this.daemon = new TestDaemon(env, this.near.commandWith(files));
     await this.daemon.start();
     return this;
   }
 
+  #file(name: string, text: string) {
+    const path = join(this.directory, name);
+    writeFileSync(path, text);
+    return path;
+  }
+
   async setNames(names: Record<string, string>, load = () => void this.#dns.kill("SIGHUP")) {
-    const hosts = join(this.directory, "hosts");
     const lines = Object.entries(names).map(([name, address]) => `${address} ${name}\n`);
-    writeFileSync(hosts, lines.join(""));
+    const hosts = this.#file("hosts", lines.join(""));
     const before = this.dnsLog.length;
     load();
     await until(() => this.dnsLog.includes(`read ${hosts}`, before));

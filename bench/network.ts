@@ -1,0 +1,162 @@
+/**
+ * A guest's outbound TCP, beside QEMU's user-mode networking with the same kernel, image and client.
+ * Run with `node scripts/run-ts.mjs bench/network.ts [ROUNDS] [SECONDS]`. Nothing leaves the namespaces that it makes.
+ */
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { constants, existsSync, readFileSync, writeFileSync } from "node:fs";
+import { connect, createServer, type Socket } from "node:net";
+import { cpus, loadavg } from "node:os";
+import { dirname, join } from "node:path";
+import { startCommand } from "../src/guest/commands.ts";
+import { Guest } from "../src/guest/guest.ts";
+import { followOutput } from "../src/guest/output.ts";
+import { mountRoot, prepareKernel } from "../src/guest/system.ts";
+import { run } from "../src/programs.ts";
+import { readSetting } from "../src/settings.ts";
+import { ensureAssets } from "../src/setup/assets.ts";
+import { packCpio } from "../src/setup/cpio.ts";
+import { modulesInLoadOrder } from "../src/setup/modules.ts";
+import { ARCHES } from "../src/vm/arch.ts";
+import { kernelArguments, type Machine } from "../src/vm/machine.ts";
+import { until } from "../test/support/api.ts";
+import { AT, Outside } from "../test/support/outside.ts";
+
+const [rounds = 3, seconds = 3] = process.argv.slice(2).map(Number);
+const PORT = { source: 5001, sink: 5002, echo: 5003 };
+
+const CLIENT = `
+import json, socket, time
+from concurrent.futures import ThreadPoolExecutor
+def dial(port):
+    s = socket.socket(); s.setsockopt(6, socket.TCP_NODELAY, 1); s.connect(("${AT.one}", port)); return s
+def repeat(step):
+    total, end = 0, time.monotonic() + ${seconds}
+    while time.monotonic() < end: total += step()
+    return total
+def rate(work):
+    began = time.monotonic(); return work() / (time.monotonic() - began)
+block = bytearray(256 * 1024)
+def download():
+    with dial(${PORT.source}) as s: return repeat(lambda: s.recv_into(block)) / 1e6
+def upload():
+    with dial(${PORT.sink}) as s:
+        repeat(lambda: s.send(block)); s.shutdown(socket.SHUT_WR); return int(s.recv(32)) / 1e6
+def exchange(s):
+    s.send(b"x"); assert s.recv(1) == b"x"; return 1
+def connection():
+    with dial(${PORT.echo}) as s: return exchange(s)
+def parallel():
+    with ThreadPoolExecutor(16) as pool: return sum(pool.map(repeat, [connection] * 16))
+def round_trips():
+    with dial(${PORT.echo}) as s: return repeat(lambda: exchange(s))
+print(json.dumps({
+    "download, MB/s": rate(download), "upload, MB/s": rate(upload),
+    "connections/s, one at a time": rate(lambda: repeat(connection)), "connections/s, 16 at a time": rate(parallel),
+    "round trips/s": rate(round_trips)}))`;
+
+/** The image has no `ip`. The address and gateway are QEMU's defaults. */
+const CARD_UP = `
+import fcntl, socket, struct
+s = socket.socket()
+address = lambda text: struct.pack("H2x4s8x", socket.AF_INET, socket.inet_aton(text))
+SIOCSIFADDR, SIOCSIFFLAGS, SIOCADDRT, UP, GATEWAY = 0x8916, 0x8914, 0x890b, 1, 2
+fcntl.ioctl(s, SIOCSIFADDR, struct.pack("16s24s", b"eth0", address("10.0.2.15")))
+fcntl.ioctl(s, SIOCSIFFLAGS, struct.pack("16sH22x", b"eth0", UP))
+fcntl.ioctl(s, SIOCADDRT, struct.pack("8x16s16s16sH62x", *map(address, ["0.0.0.0", "10.0.2.2", "0.0.0.0"]), UP | GATEWAY))`;
+
+const SERVERS: Record<keyof typeof PORT, (socket: Socket) => void> = {
+  source(socket) {
+    const block = Buffer.alloc(256 * 1024);
+    const more = (error?: Error | null): unknown => error ?? socket.write(block, more);
+    more();
+  },
+  sink: (socket) => socket.resume().on("end", () => socket.end(`${socket.bytesRead}`)),
+  echo: (socket) => socket.pipe(socket),
+};
+
+type Python = (script: string) => Promise<string>;
+
+/** Boots the sandbox's hardware with a network card added, and the agent only to start the client. */
+async function bootWithCard(outside: Outside, machine: Machine, stopped: AbortSignal): Promise<Python> {
+  const assets = await ensureAssets(readSetting("cacheDir", process.env), () => {});
+  const [initramfs, disk, channel] = ["initramfs", "disk", "channel"].map((name) => join(outside.directory, name));
+  const modules = await modulesInLoadOrder(join(dirname(assets.kernel), "modules"), ["virtio_net"]);
+  const drivers = modules.map(({ code }, i) => ({ name: `modules/9${i}.ko`, mode: constants.S_IFREG, data: code }));
+  writeFileSync(initramfs, Buffer.concat([readFileSync(assets.initramfs), packCpio(drivers)]));
+  await run("qemu-img", ["create", "-f", "qcow2", "-F", "qcow2", "-b", assets.baseDisk, disk, "5G"]);
+  const [program, ...args] = [
+    ...[...outside.near.command, ARCHES[machine.arch].qemu, "-nodefaults", "-display", "none", "-serial", "null"],
+    ...["-accel", machine.accel, "-machine", machine.type, "-cpu", machine.cpuModel, "-m", `${machine.memoryMiB}`],
+    ...["-kernel", assets.kernel, "-initrd", initramfs, "-append", kernelArguments(machine)],
+    ...["-chardev", `socket,id=channel,path=${channel},server=on`, "-drive", `if=none,id=none0,file=${disk}`],
+    ...[...machine.devices, "virtio-net-pci,netdev=user,romfile="].flatMap((device) => ["-device", device]),
+    ...["-netdev", "user,id=user"],
+  ];
+  const qemu = spawn(program, args, { stdio: "ignore", signal: stopped }).on("error", () => {});
+  await until(() => existsSync(channel) || qemu.exitCode !== null);
+  const socket = connect(channel).on("error", () => {});
+  await once(socket, "connect");
+  const guest = new Guest(machine, assets.baseConfig);
+  guest.channel.open(socket, { midFrame: false });
+  guest.channel.release();
+  await prepareKernel(guest, 1);
+  await mountRoot(guest, 5, AT.dns);
+  const python: Python = async (script) => {
+    const { id } = await startCommand(guest, { command: ["python3", "-c", script], user: "root", followed: true });
+    let output = "";
+    for await (const event of followOutput(guest, id, {})) if ("data" in event) output += event.data;
+    return output;
+  };
+  const said = await python(CARD_UP);
+  if (said) throw new Error(said);
+  return python;
+}
+
+const outside = new Outside();
+const stop = new AbortController();
+function cleanUp(): Promise<void> {
+  stop.abort();
+  return outside.destroy();
+}
+// VMs outlive their daemon.
+for (const signal of ["SIGINT", "SIGTERM"]) process.once(signal, () => cleanUp().finally(() => process.exit(1)));
+try {
+  const { daemon, far } = await outside.start({});
+  for (const [name, serve] of Object.entries(SERVERS)) {
+    const options = { allowHalfOpen: true, noDelay: true };
+    await far.listen(
+      createServer(options, (socket) => serve(socket.on("error", () => {}))),
+      PORT[name],
+    );
+  }
+  const id = await daemon.create({ autoSuspendSecs: 0 });
+  const { machine } = daemon.stateOf(id).memory;
+  const guests: Record<string, Python> = {
+    Torpor: (script) => daemon.sh(id, ["python3", "-c", script]),
+    "QEMU user-mode": await bootWithCard(outside, machine, stop.signal),
+  };
+
+  const samples: Record<string, Record<string, number[]>> = {};
+  // They take turns, so that a change in the machine's load falls on both.
+  for (let round = 0; round < rounds; round++) {
+    for (const [side, python] of Object.entries(guests)) {
+      for (const [measure, value] of Object.entries<number>(JSON.parse(await python(CLIENT)))) {
+        samples[measure] ??= {};
+        samples[measure][side] = [...(samples[measure][side] ?? []), value];
+      }
+    }
+  }
+  const summary = (values: number[]): string => {
+    const sorted = values.toSorted((a, b) => a - b).map((value) => value.toFixed(value < 100 ? 1 : 0));
+    return `${sorted[sorted.length >> 1]} (${sorted[0]} to ${sorted.at(-1)})`;
+  };
+  console.log(`${cpus().length} x ${cpus()[0]?.model}, ${machine.accel}, load ${loadavg()[0]}`);
+  console.log(`Median and range of ${rounds} rounds of ${seconds} s\n`);
+  console.log(`| | ${Object.keys(guests).join(" | ")} |\n| --- | --- | --- |`);
+  for (const [measure, sides] of Object.entries(samples)) {
+    console.log(`| ${measure} | ${Object.values(sides).map(summary).join(" | ")} |`);
+  }
+} finally {
+  await cleanUp();
+}
