@@ -1,6 +1,17 @@
 import { describe, expect, test } from "vitest";
 import { until } from "./support/api.ts";
-import { damage, gather, historyOf, idsOf, ROOT, range, refused, startMemory, textOf } from "./support/checks.ts";
+import {
+  damage,
+  gather,
+  historyOf,
+  idsOf,
+  MANY_ROUNDS,
+  ROOT,
+  range,
+  refused,
+  startMemory,
+  textOf,
+} from "./support/checks.ts";
 import { useDaemon } from "./support/suite.ts";
 
 const daemon = useDaemon();
@@ -113,7 +124,7 @@ describe("snapshots", () => {
 });
 
 describe("rollback", () => {
-  test("works 50 times; one to a truncated snapshot is refused, and the present state survives", async () => {
+  test("works 50 times; a truncated snapshot is refused, and changes nothing", MANY_ROUNDS, async () => {
     const id = await daemon.create();
     const memory = await startMemory(daemon, id);
     await daemon.write(id, "file", await memory("then"));

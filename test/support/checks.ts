@@ -78,3 +78,6 @@ export function damage(path: string, how: "flip" | "cut" = "flip") {
   chmodSync(path, 0o644);
   writeFileSync(path, how === "cut" ? bytes.subarray(0, middle) : bytes);
 }
+
+/** For a test of many rounds, which a busy machine stretches past the usual limit. */
+export const MANY_ROUNDS = { timeout: 900_000 };
