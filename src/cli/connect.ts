@@ -1,6 +1,6 @@
 /** `torpor sandbox port` and `torpor sandbox ssh`. */
 import { type Command as Cli, InvalidArgumentError, Option, type OptionValues } from "commander";
-import { examples, reportFailure, sandboxOf, subcommand } from "./client.ts";
+import { examples, operandsOf, reportFailure, sandboxOf, subcommand } from "./client.ts";
 import { printList, printRecord } from "./print.ts";
 import * as value from "./values.ts";
 
@@ -76,12 +76,4 @@ export function connectCommands(parent: Cli): void {
         process.stdin.destroy();
       });
     });
-}
-
-/** Flags may also stand between the sandbox and the command. */
-function operandsOf(cli: Cli, rest: string[]): string[] {
-  const { operands, unknown } = cli.parseOptions(rest);
-  if (/^(-h|--help)$/.test(unknown[0] ?? "")) cli.help();
-  if (unknown.length) cli.error(`error: unknown option '${unknown[0]}'`);
-  return operands;
 }

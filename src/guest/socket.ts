@@ -26,6 +26,7 @@ export class GuestSocket extends Duplex {
   readonly #onEnded = (): void => void this.destroy(this.#guest.channel.ended.reason);
   #quiet = false;
   #readAll = false;
+  #orderly = false;
   /** A failed write is reported after what the guest sent first, such as its reason for refusing an upload. */
   #writeError: Error | undefined;
 
@@ -48,7 +49,22 @@ export class GuestSocket extends Duplex {
     this.#guest.run("wake the sandbox", () => {}).catch(() => {});
   }
 
+  /** Closes in good order once all is written. Node's HTTP client calls it, and it costs the guest less than `end`. */
+  destroySoon(): void {
+    if (this.writableLength > 0) this.end(() => this.destroy());
+    else {
+      this.#orderly = true;
+      this.destroy();
+    }
+  }
+
+  /** After the reader has seen what came last, which may be all that it wants: each request costs the guest a turn. */
   override _read(): void {
+    if (this.readableDidRead) setImmediate(() => this.destroyed || this.#read());
+    else this.#read();
+  }
+
+  #read(): void {
     const fd = this.#fd;
     const read = (batch: Batch): Step => batch.call("read", [fd, new Out(READ_BYTES, { sized: true }), READ_BYTES]);
     this.#guest.run("read from the connection", read, { when: { fd, events: POLL.IN }, passive: this.#quiet }).then(
@@ -58,7 +74,7 @@ export class GuestSocket extends Duplex {
         // A reader that has fallen behind must wake the sandbox for the rest.
         else if (!this.push(this.#readAll ? null : output)) this.quiet = false;
       },
-      (error: Error) => (isErrno(error, "EAGAIN") && !this.destroyed ? this._read() : this.destroy(error)),
+      (error: Error) => (isErrno(error, "EAGAIN") && !this.destroyed ? this.#read() : this.destroy(error)),
     );
   }
 
@@ -86,7 +102,7 @@ export class GuestSocket extends Duplex {
   override _destroy(error: Error | null, done: (error: Error | null) => void): void {
     this.#guest.channel.ended.removeEventListener("abort", this.#onEnded);
     this.#closed.abort();
-    if (error || !this.writableEnded || this.writableLength > 0) {
+    if (error || !(this.#orderly || this.writableEnded) || this.writableLength > 0) {
       // A reset, so that the guest does not take what it got for the whole.
       const reset = [this.#fd, SOL_SOCKET, SO_LINGER, ints(1, 0), 8];
       this.#guest

@@ -134,7 +134,9 @@ export async function proxy(
   const socket = await connectLocal(awake.guest, port, connection.signal);
   socket.on("error", () => {});
   connection.signal.addEventListener("abort", () =>
-    response.writableFinished ? socket.end().destroy() : socket.destroy(connection.signal.reason),
+    response.writableFinished && !socket.writableLength
+      ? socket.destroySoon()
+      : socket.destroy(connection.signal.reason),
   );
   try {
     const answer = await ask(core, socket, request);

@@ -1,7 +1,7 @@
 import { hash, randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
-import { request } from "node:http";
+import { Agent, request } from "node:http";
 import { connect } from "node:net";
 import { Readable } from "node:stream";
 import { buffer, text } from "node:stream/consumers";
@@ -163,6 +163,14 @@ describe("access", () => {
 describe("carrying", () => {
   test.each([8000, 8001, 8002])("reaches the server on port %i, whichever address it listens on", async (port) => {
     expect((await ask(toward((await shared.open(port)).url))).json.host).toBe(shared.id);
+  });
+
+  test("requests side by side on kept connections each get their own answer", async () => {
+    const agent = new Agent({ keepAlive: true, maxSockets: 16 });
+    onTestFinished(() => agent.destroy());
+    const paths = Array.from({ length: 80 }, (_, i) => `/n/${i}`);
+    const answers = await Promise.all(paths.map((path) => ask({ ...shared.to(path), agent })));
+    expect(answers.map(({ json }) => json.path)).toEqual(paths);
   });
 
   test("a streamed body arrives whole, even with an offer of HTTP/2", async () => {
