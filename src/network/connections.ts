@@ -1,6 +1,6 @@
 /** Judges each connection that a guest opens, and carries those that pass. */
 import { connect, isIPv6, type Socket } from "node:net";
-import type { Duplex } from "node:stream";
+import type { GuestSocket } from "../guest/socket.ts";
 import { canonical } from "./addresses.ts";
 import { checkClaim } from "./claimed-name.ts";
 import type { Denial, Gate } from "./gate.ts";
@@ -25,21 +25,18 @@ function drop(outer: Socket): void {
 export class Connections {
   readonly #gate: Gate;
   readonly #resolver: GuestResolver;
-  readonly #wake: () => void;
   /** A destination is noted once it has been allowed. */
-  readonly #open = new Map<Duplex, Destination | undefined>();
+  readonly #open = new Map<GuestSocket, Destination | undefined>();
   /** Those whose guest has closed its half, and when anything last moved on them. */
-  readonly #halfClosed = new Map<Duplex, number>();
+  readonly #halfClosed = new Map<GuestSocket, number>();
 
-  /** `wake` is for a far end that hangs up, which a program in a suspended guest may be waiting for. */
-  constructor(gate: Gate, resolver: GuestResolver, wake: () => void) {
+  constructor(gate: Gate, resolver: GuestResolver) {
     this.#gate = gate;
     this.#resolver = resolver;
-    this.#wake = wake;
   }
 
   /** `inner` is the guest's end. Destroying it resets the connection. */
-  take(inner: Duplex, address: string, port: number): void {
+  take(inner: GuestSocket, address: string, port: number): void {
     inner.on("error", () => {});
     if (this.#open.size >= MAX_CONNECTIONS && !this.#dropAbandoned()) {
       this.#refuse(inner, "limit", { address, port, names: [], proven: [] });
@@ -71,13 +68,13 @@ export class Connections {
     for (const [inner, destination] of this.#open) if (destination) this.#admits(inner, destination);
   }
 
-  #refuse(inner: Duplex, cause: Denial["cause"], { address, port, names, claimed }: Destination): false {
+  #refuse(inner: GuestSocket, cause: Denial["cause"], { address, port, names, claimed }: Destination): false {
     this.#gate.deny({ cause, kind: "connection", name: claimed ?? names[0], address, port });
     inner.destroy();
     return false;
   }
 
-  #admits(inner: Duplex, destination: Destination): boolean {
+  #admits(inner: GuestSocket, destination: Destination): boolean {
     if (inner.destroyed) return false;
     if (!this.#gate.addresses.permits(destination.address)) return this.#refuse(inner, "private", destination);
     if (!this.#gate.policy().permits(destination)) return this.#refuse(inner, "policy", destination);
@@ -104,14 +101,16 @@ export class Connections {
     return moved ? at(moved) : asked;
   }
 
-  async #carry(inner: Duplex, address: string, port: number): Promise<void> {
+  async #carry(inner: GuestSocket, address: string, port: number): Promise<void> {
     const destination = await this.#destinationOf(address, port);
     if (!this.#admits(inner, destination)) return;
     const host = destination.address;
     const outer = connect({ host, port, allowHalfOpen: true, noDelay: true, timeout: CONNECT_MS });
     outer.on("timeout", () => (outer.connecting ? outer.destroy(new Error("no answer")) : drop(outer)));
-    outer.once("end", this.#wake).on("error", () => {
-      this.#wake();
+    // A program in a suspended guest may be waiting for the far end to hang up.
+    outer.once("end", () => inner.wake());
+    outer.on("error", () => {
+      inner.wake();
       inner.destroy();
     });
     const claim = checkClaim(
@@ -139,7 +138,7 @@ export class Connections {
     await Promise.all(closed);
   }
 
-  async #serveDns(inner: Duplex): Promise<void> {
+  async #serveDns(inner: GuestSocket): Promise<void> {
     for await (const query of messagesOf(inner.iterator({ destroyOnReturn: false }))) {
       const reply = withLength(await this.#resolver.answer(query, "tcp"));
       await new Promise((resolve) => inner.write(reply, resolve));

@@ -32,10 +32,10 @@ test("a connection beyond the limit is reset, unless one that the guest closed l
   const server = createServer({ allowHalfOpen: true }, (socket) => accepted.push(socket.on("error", () => {})));
   await once(server.listen({ port: 0, host: "127.0.0.1", backlog: MAX_CONNECTIONS }), "listening");
   const gate = gateWith();
-  const connections = new Connections(gate, new GuestResolver(gate), () => {});
+  const connections = new Connections(gate, new GuestResolver(gate));
   const open = () => {
     const inner = new Duplex({ read() {}, write: (_bytes, _encoding, done) => done() });
-    connections.take(inner, "127.0.0.1", server.address().port);
+    connections.take(Object.assign(inner, { wake() {} }), "127.0.0.1", server.address().port);
     return inner;
   };
   const held = Array.from({ length: MAX_CONNECTIONS }, open);

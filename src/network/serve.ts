@@ -83,8 +83,7 @@ function answerQueries(guest: Guest, resolver: GuestResolver): Promise<void> {
 
 export function serveNetwork(guest: Guest, gate: Gate): Connections {
   const resolver = new GuestResolver(gate);
-  const wake = (): void => void guest.run("wake the sandbox", () => {}).catch(() => {});
-  const connections = new Connections(gate, resolver, wake);
+  const connections = new Connections(gate, resolver);
   void acceptConnections(guest, connections);
   void answerQueries(guest, resolver);
   return connections;
