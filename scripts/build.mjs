@@ -9,7 +9,16 @@ const root = fileURLToPath(new URL("..", import.meta.url));
 process.chdir(root);
 
 const STAMP = "dist/.inputs";
-const NODE_ENTRIES = { cli: "src/cli/main.ts", index: "src/sdk/index.ts", worker: "src/states/worker.ts" };
+/** What the command loads only when it is asked for, since it brings in the daemon or large packages. */
+const HEAVY = {
+  serve: "src/cli/serve.ts",
+  setup: "src/cli/setup.ts",
+  demo: "src/cli/demo.ts",
+  bench: "src/bench/index.ts",
+  mcp: "src/mcp/server.ts",
+};
+const NODE_ENTRIES = { ...HEAVY, index: "src/sdk/index.ts", worker: "src/states/worker.ts" };
+const NODE = { outdir: "dist", platform: "node", target: "node20", packages: "external", sourcemap: true };
 const DASHBOARD = "src/dashboard/app";
 
 function fingerprint() {
@@ -33,23 +42,41 @@ function publish(path, contents, mode = 0o644) {
 async function bundle(options) {
   const { build } = await import("esbuild");
   const { outputFiles } = await build({ absWorkingDir: root, bundle: true, format: "esm", write: false, ...options });
-  for (const { path, contents, text } of outputFiles) {
-    if (path === join(root, "dist/cli.js")) publish(path, text.replace(/^(#!.*\n)?/, "#!/usr/bin/env node\n"), 0o755);
-    else publish(path, contents);
-  }
+  for (const { path, contents } of outputFiles) publish(path, contents, path.endsWith(".cjs") ? 0o755 : 0o644);
   return outputFiles.map(({ path }) => path);
+}
+
+/** One CommonJS file, which Node starts in two thirds of the time that it takes over the same code as modules. */
+async function buildCommand() {
+  const leaveOutHeavy = (build) =>
+    build.onResolve({ filter: /\.ts$/ }, ({ path, resolveDir }) => {
+      const name = Object.keys(HEAVY).find((key) => join(root, HEAVY[key]) === join(resolveDir, path));
+      return name && { path: `./${name}.js`, external: true };
+    });
+  await bundle({
+    ...NODE,
+    entryPoints: { cli: "src/cli/main.ts" },
+    format: "cjs",
+    outExtension: { ".js": ".cjs" },
+    banner: {
+      js: '#!/usr/bin/env node\n"use strict";\nconst moduleUrl = require("node:url").pathToFileURL(__filename);',
+    },
+    alias: { commander: "./node_modules/commander/index.js" },
+    footer: { js: `/*! Includes commander.\n${readFileSync("node_modules/commander/LICENSE", "utf8")}*/` },
+    define: { "import.meta.url": "moduleUrl.href" },
+    plugins: [{ name: "heavy", setup: leaveOutHeavy }],
+  });
+  publish("dist/cli.js", 'process.getBuiltinModule("node:module").createRequire(import.meta.url)("./cli.cjs");\n');
+  return join(root, "dist/cli.js");
 }
 
 async function buildHost() {
   const written = await bundle({
     entryPoints: Object.fromEntries(Object.entries(NODE_ENTRIES).filter(([, path]) => existsSync(path))),
-    outdir: "dist",
-    platform: "node",
-    target: "node20",
-    packages: "external",
+    ...NODE,
     splitting: true,
-    sourcemap: true,
   });
+  written.push(await buildCommand());
   // Chunks are named by their content, so each build would add to the last one's.
   for (const path of readdirSync("dist").map((name) => join(root, "dist", name))) {
     if (/\.js(\.map)?$/.test(path) && !written.includes(path)) rmSync(path, { force: true });

@@ -17,9 +17,9 @@ export async function runServe(flags: Partial<Record<string, string>>): Promise<
   process.on("unhandledRejection", (err) => log.error({ err }, "unhandled rejection"));
   for (;;) {
     const daemon = await startDaemon(settings, { log });
-    // More people may read a cluster's logs than should be its admin.
-    if (process.stderr.isTTY || !settings.databaseUrl)
-      console.error(`Dashboard: ${signInLink(daemon.core, daemon.url)}`);
+    // The link signs in as the admin, and more people may read a cluster's logs or systemd's journal.
+    const isLogged = !process.stderr.isTTY && Boolean(settings.databaseUrl ?? process.env.JOURNAL_STREAM);
+    console.error(`Dashboard: ${isLogged ? daemon.url : signInLink(daemon.core, daemon.url)}`);
     if (!(await Promise.race([told, daemon.lost]))) continue;
     starting.abort();
     return daemon.stop();

@@ -31,12 +31,10 @@ export async function loadVm(states: States, spares: Spares, state: Loadable): P
   const applyDelta = async (): Promise<Uint8Array> => {
     const [vm] = await allDone([taking, blobs.verify(memory.delta)]);
     const pool = memory.delta.size > 32 * MIB ? states.bulk : states.quick;
-    return pool.run(
-      "applyDelta",
-      blobs.path(memory.delta),
-      memory.delta.size,
-      mappedMemory(vm, memory.machine.memoryMiB),
-    );
+    const target = mappedMemory(vm, memory.machine.memoryMiB);
+    // If the process has ended, that says more than a missing file in /proc does.
+    const explain = (error: unknown): Promise<never> => vm.ping().then(() => Promise.reject(error));
+    return pool.run("applyDelta", blobs.path(memory.delta), memory.delta.size, target).catch(explain);
   };
   try {
     // QEMU opens the layers while they are being checked, and nothing runs until they have been.
