@@ -1,4 +1,5 @@
 import io
+import itertools
 import random
 
 import pytest
@@ -27,7 +28,7 @@ def test_input_and_output_flow_at_once(sandbox):
     events = list(sandbox.stream(["cat"], stdin=io.BytesIO(data)))
     assert b"".join(event.data for event in events if isinstance(event, Output)) == data
     assert events[-1] == Exit(0, None, False)
-    assert sandbox.exec(["true"], stdin=data).exit_code == 0
+    assert sandbox.exec(["head", "-1"], stdin=itertools.repeat("y\n" * 1000)).stdout == "y\n"
 
 
 def test_input_that_fails_is_not_taken_for_the_whole(sandbox):

@@ -11,6 +11,15 @@ import pytest
 import torpor
 from torpor import AsyncSandbox, Client, Sandbox, _wire, records
 
+SERVER = r"""
+import socket
+listener = socket.create_server(("127.0.0.1", 8000))
+print("ready")
+with listener.accept()[0] as peer:
+    peer.recv(65536)
+    peer.sendall(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\nconnection: close\r\n\r\nhi")
+"""
+
 
 def test_polling_for_a_pause_and_finding_a_retired_sandbox():
     with Client() as client, Sandbox.create() as sandbox:
@@ -151,3 +160,15 @@ def test_egress(sandbox):
     assert sandbox.set_egress(allow=["example.com:443"]) == sandbox.get_egress() == {"allow": ["example.com:443"]}
     assert sandbox.set_egress(allow=[]) == {"allow": []}
     assert sandbox.set_egress() == {}
+
+
+def test_ports(client, sandbox):
+    server = sandbox.commands.start(["python3", "-uSc", SERVER])
+    next(server.output())
+    port = sandbox.ports.open(8000)
+    assert (sandbox.ports.list(), port.public) == ([port], False)
+    headers = {"host": httpx.URL(port.url).netloc.decode(), "x-torpor-token": port.token}
+    assert httpx.get(client.endpoint.url, headers=headers, timeout=None, trust_env=False).text == "hi"
+    server.wait(check=True)
+    sandbox.ports.close(8000)
+    assert sandbox.ports.list() == []

@@ -82,23 +82,39 @@ async def _kill_quietly(command: Command[Async]) -> None:
         await command._transport.json(call)
 
 
-async def _feed(command: Command[Async], stdin: Content, close: bool, failures: list[Exception]) -> None:
-    try:
-        async for piece in pieces_of(command._transport.io, stdin):
-            try:
-                await command.write(piece)
-            except TorporError as error:
-                # A command need not read all its input. Whatever else the daemon refuses shows in the output too.
-                if isinstance(error, ConnectionFailedError) or error.code == "unavailable":
-                    raise
-                return
-        if close and not command.pty:
-            with suppress(TorporError):
-                await command.close_stdin()
-    except Exception as error:
+class _Feeder:
+    """Sends a foreground command its input, in one request however small the pieces."""
+
+    def __init__(self, command: Command[Async], stdin: Content, close: bool) -> None:
+        self.failure: Exception | None = None
+        self._command, self._stdin, self._stopped = command, stdin, False
+        self._cancel = command._transport.io.spawn(self._feed(close and not command.pty))
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._cancel()
+
+    async def _pieces(self) -> Chunks:
+        try:
+            async for piece in pieces_of(self._command._transport.io, self._stdin):
+                if self._stopped:
+                    raise TorporError("conflict", "The command has ended.")
+                yield piece
+        except Exception as error:
+            self.failure = error
+            raise
+
+    async def _feed(self, close: bool) -> None:
+        call = Call("POST", self._command._at("stdin"), query={"close": close}, body=self._pieces, single_attempt=True)
+        try:
+            await self._command._transport.json(call)
+        except Exception as error:
+            # A command need not read all its input. Whatever else the daemon refuses shows in the output too.
+            if not isinstance(error, TorporError) or error.code in ("connection_failed", "unavailable"):
+                self.failure = self.failure or error
         # The command must not take a part of its input for the whole.
-        failures.append(error)
-        await _kill_quietly(command)
+        if self.failure and not self._stopped:
+            await _kill_quietly(self._command)
 
 
 async def _started(chunks: Chunks) -> tuple[dict[str, Any], RawEvents]:
@@ -116,21 +132,20 @@ async def run_in_foreground(
     spec = given({**options, "command": line, **({"stdin": stdin} if inline else {"open_stdin": True})})
     answer, events = await transport.read(once(f"{sandbox_path}/exec", spec, stream=True), _started)
     command = Command(transport, Async, sandbox_path, answer)
-    failures: list[Exception] = []
-    stop_feeding, exited = None, False
+    feeder, exited = None, False
     try:
         if stdin is not None and not inline:
-            stop_feeding = transport.io.spawn(_feed(command, stdin, not options.get("open_stdin"), failures))
+            feeder = _Feeder(command, stdin, not options.get("open_stdin"))
         yield Command(transport, mode, sandbox_path, answer)
         async with aclosing(follow_output(transport, command._path, {"keep_awake": True}, events)) as output:
             async for event in output:
-                if failures:
-                    raise failures[0]
+                if feeder and feeder.failure:
+                    raise feeder.failure
                 exited = isinstance(event, Exit)
                 yield event
     finally:
-        if stop_feeding:
-            stop_feeding()
+        if feeder:
+            feeder.stop()
         await events.aclose()
         if not exited:
             await _kill_quietly(command)
