@@ -66,7 +66,8 @@ async function buildCommand() {
     define: { "import.meta.url": "moduleUrl.href" },
     plugins: [{ name: "heavy", setup: leaveOutHeavy }],
   });
-  publish("dist/cli.js", 'process.getBuiltinModule("node:module").createRequire(import.meta.url)("./cli.cjs");\n');
+  const load = 'process.getBuiltinModule("node:module").createRequire(import.meta.url)("./cli.cjs");';
+  publish("dist/cli.js", `#!/usr/bin/env node\n${load}\n`, 0o755);
   return join(root, "dist/cli.js");
 }
 
