@@ -1,5 +1,5 @@
 import { execFile } from "node:child_process";
-import { cpSync } from "node:fs";
+import { cpSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { beforeAll, expect, test } from "vitest";
@@ -38,9 +38,11 @@ test("the installed package is typed, and has the daemon's version", async () =>
   );
 });
 
+const files = readdirSync(join(source, "tests")).filter((name) => name.startsWith("test_"));
+
 // TEST_PYTHON names another Python that has pytest, to try another httpx.
-test("the Python SDK's own tests pass", async () => {
-  const options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--basetemp", "pytest"];
-  const report = await python(process.env.TEST_PYTHON ?? DEBIAN_PYTHON, "-m", "pytest", ...options, `${source}/tests`);
+test.each(files)("python/tests/%s passes", async (name) => {
+  const options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--basetemp", "pytest", join(source, "tests", name)];
+  const report = await python(process.env.TEST_PYTHON ?? DEBIAN_PYTHON, "-m", "pytest", ...options);
   expect(report).toMatch(/^\d+ passed(, \d+ warnings?)? in/m);
 });
