@@ -45,12 +45,14 @@ const Create = z.strictObject({
 const Connect = z.strictObject({ timeout, memory });
 const MetricsQuery = z.strictObject({ start: z.coerce.number().default(0), end: z.coerce.number().optional() });
 
-async function creationOf(core: Core, { actor, body }: FastifyRequest): Promise<CreateOptions> {
+async function creationOf(core: Core, { actor, body, url }: FastifyRequest): Promise<CreateOptions> {
   const request = parse(Create, body, "body");
   if (request.mcp) throw unsupported("mcp", "Start MCP servers as commands, or drive sandboxes with `torpor mcp`.");
   if (request.iam) throw unsupported("iam", "Pass credentials in `envs`.");
   if (request.secure === false) throw unsupported("secure: false", "Leave it out: the client signs URLs by itself.");
-  const egress = egressOf(request.network ?? {}, request.allow_internet_access);
+  // Older clients send `true` unasked, which must not lift the rules that a snapshot carries.
+  const unasked = request.allow_internet_access && !url.startsWith("/v2/");
+  const egress = egressOf(request.network ?? {}, unasked ? undefined : request.allow_internet_access);
   const template = await requireTemplate(core, actor, request.templateID);
   const e2b: Annotation = {
     template: template.saved?.id,

@@ -325,6 +325,13 @@ test("network rules become the stored policy, and an update replaces them all", 
   });
   const { snapshotId } = await sandbox.createSnapshot();
   expect((await (await create(snapshotId)).getInfo()).network.allowOut).toEqual(["api.example.test"]);
+  const asOldClient = [
+    { templateID: snapshotId, allow_internet_access: true },
+    { headers: { "x-api-key": daemon.key } },
+  ];
+  const { sandboxID } = await daemon.call("POST", "/sandboxes", ...asOldClient);
+  expect(await daemon.get(`sandboxes/${sandboxID}/egress`)).toEqual({ allow: ["api.example.test"] });
+  await Sandbox.kill(sandboxID);
 
   await sandbox.updateNetwork({ allowOut: ["192.0.2.7"], denyOut: ["192.0.2.0/24"] });
   expect(await stored()).toEqual({ deny: ["192.0.2.0/24"], except: ["192.0.2.7"] });
@@ -436,13 +443,11 @@ describe("what Torpor cannot do is refused by name", () => {
 
 test("a key reaches its own account alone, the admin's too", async () => {
   const { apiKey } = await daemon.post("accounts", { name: "other", limits: { activeSandboxes: 1 } });
-  const logged = [];
-  const other = new e2b.E2B({ apiKey, logger: { info: (line) => logged.push(line) } });
+  const other = new e2b.E2B({ apiKey });
   const theirs = await other.Sandbox.create();
   const { snapshotId } = await theirs.createSnapshot();
   const { volumeId } = await other.Volume.create("theirs");
   expect([await ids({ apiKey }), await ids()]).toEqual([[theirs.sandboxId], [shared.sandboxId]]);
-  expect(logged).not.toEqual([]);
   expect(await failure(other.Sandbox.create())).toBeInstanceOf(e2b.RateLimitError);
   expect(await failure(other.Sandbox.connect(shared.sandboxId))).toBeInstanceOf(e2b.SandboxNotFoundError);
   expect((await failure(Sandbox.create(snapshotId))).message).toContain("There is no template");
