@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { expect, vi } from "vitest";
 import { blobsOf } from "../../../src/states/manifest.ts";
 
-const MAX_SPARES = 6;
+const MAX_SPARES = 8;
 
 /** Each gives the rows that break one rule. */
 const BROKEN_RULES = {
@@ -36,6 +36,11 @@ function jailedIn(home: string) {
   });
 }
 
+function layersOf(folder: string) {
+  const names = readdirSync(folder).filter((name) => name.startsWith("disk0."));
+  return names.map((name) => statSync(join(folder, name)).ino).join();
+}
+
 function inspect(daemon) {
   const column = (sql) => daemon.query(sql).map((row) => Object.values(row)[0]);
   for (const [rule, sql] of Object.entries(BROKEN_RULES)) expect(column(sql), rule).toEqual([]);
@@ -48,9 +53,16 @@ function inspect(daemon) {
   const vms = daemon.vms();
   const running = column("select vmId from sandboxes where vmId is not null");
   const isSpare = ({ id }) => statSync(join(daemon.home, "vms", id, "disk0")).size === 0;
-  const inUse = vms.filter((vm) => !isSpare(vm));
-  expect(inUse.map(({ id, pid }) => pid && id).sort()).toEqual(running.sort());
-  expect(vms.length - inUse.length).toBeLessThanOrEqual(MAX_SPARES);
+  expect(vms.filter(({ pid }) => pid).map(({ id }) => id)).toEqual(expect.arrayContaining(running));
+  const others = vms.filter(({ id }) => !running.includes(id));
+  expect(others.length).toBeLessThanOrEqual(MAX_SPARES);
+  // Besides spares, which have no disk yet, there is at most one standby for each image's template.
+  const loaded = others.filter((vm) => !isSpare(vm)).map(({ id }) => layersOf(join(daemon.home, "vms", id, "ro")));
+  const templates = column("select holder from states where holder like 'template:%'").map((holder) => {
+    const { disks, path } = daemon.stateOf(holder);
+    return disks[0]?.layers.map((layer) => statSync(path(layer)).ino).join();
+  });
+  expect(loaded.sort()).toEqual(templates.filter((layers) => loaded.includes(layers)).sort());
   expect(vms.map(({ id }) => id)).toEqual(expect.arrayContaining(jailedIn(daemon.home)));
 }
 
