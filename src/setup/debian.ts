@@ -12,14 +12,19 @@ async function hostAptSetting(name: string): Promise<string> {
 }
 
 /** mmdebstrap ignores the host's apt configuration, so its proxy and its view of dates are handed on. */
-export async function mmdebstrap(options: string[], target: string, progress: Progress): Promise<void> {
+export async function mmdebstrap(
+  options: string[],
+  target: string,
+  progress: Progress,
+  suite = GUEST_SUITE,
+): Promise<void> {
   const proxy = await hostAptSetting("Acquire::http::Proxy");
   const aptOptions = ['--aptopt=Acquire::Retries "3"'];
   for (const name of ["Acquire::Check-Date", "Acquire::Check-Valid-Until"]) {
     const value = await hostAptSetting(name);
     if (value) aptOptions.push(`--aptopt=${name} "${value}"`);
   }
-  await run("mmdebstrap", [...aptOptions, ...options, GUEST_SUITE, target], {
+  await run("mmdebstrap", [...aptOptions, ...options, suite, target], {
     // An ordinary user's build runs under other user ids, which cannot enter a private TMPDIR.
     env: { ...process.env, TMPDIR: "/var/tmp", ...(proxy.includes("://") && { http_proxy: proxy }) },
     onLog: (line) => {

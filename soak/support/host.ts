@@ -1,0 +1,136 @@
+/** An emulated x86-64 machine that has KVM, systemd, cgroup v2 and Yama, and whose power can be cut. */
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { connect, createServer } from "node:net";
+import { tmpdir } from "node:os";
+import { basename, dirname, join } from "node:path";
+import { afterAll, beforeAll } from "vitest";
+import { findProgram, run } from "../../src/programs.ts";
+import { ensureAssets } from "../../src/setup/assets.ts";
+import { packageRoot } from "../../src/setup/paths.ts";
+import { Api, until } from "../../test/support/api.ts";
+import { CACHE, hostImage, SHELL_PORT } from "./host-image.ts";
+
+const API_KEY = "the-emulated-hosts-key";
+const PATIENCE_MS = 900_000;
+
+async function freePort() {
+  const server = createServer().listen(0, "127.0.0.1");
+  await once(server, "listening");
+  const { port } = server.address();
+  await server[Symbol.asyncDispose]();
+  return port;
+}
+
+export class EmulatedHost {
+  dir = mkdtempSync(join(tmpdir(), "torpor-host-"));
+  /** The daemon that `installService` starts. */
+  api = new Api("", API_KEY);
+  #kernel;
+  #qemu;
+  #shellPort;
+
+  constructor(public shape: { cpuCores: number; memoryMiB: number }) {}
+
+  async prepare() {
+    const { kernel, initramfs, baseDisk } = await ensureAssets(CACHE, console.log);
+    this.#kernel = kernel;
+    const view = {
+      torpor: packageRoot,
+      node: process.execPath,
+      modules: join(dirname(kernel), "modules"),
+      ...Object.fromEntries([kernel, initramfs, baseDisk].map(dirname).map((dir) => [`cache/${basename(dir)}`, dir])),
+    };
+    const binds = Object.entries(view).flatMap(([to, from]) => ["--ro-bind", from, `/mnt/${to}`]);
+    const mke2fs = [findProgram("mke2fs"), "-q", "-t", "ext4", "-E", "assume_storage_prezeroed=1,root_owner=0:0"];
+    const payload = [...mke2fs, "-d", "/mnt", join(this.dir, "payload"), "4G"];
+    await run("bwrap", ["--dev-bind", "/", "/", "--tmpfs", "/mnt", "--dir", "/mnt/cache", ...binds, ...payload]);
+    await run(mke2fs[0], [...mke2fs.slice(1), join(this.dir, "data"), "24G"]);
+    const system = await hostImage(view.modules);
+    await run("qemu-img", ["create", "-qf", "qcow2", "-F", "qcow2", "-b", system, join(this.dir, "root")]);
+    this.#shellPort = await freePort();
+    this.api.url = `http://127.0.0.1:${await freePort()}`;
+  }
+
+  async powerOn() {
+    const forward = (from, to) => `hostfwd=tcp:127.0.0.1:${from}-:${to}`;
+    const forwards = [forward(this.#shellPort, SHELL_PORT), forward(new URL(this.api.url).port, 7466)];
+    const drive = (name, format) => ["-drive", `file=${name},format=${format},if=none,id=${name},cache=unsafe`];
+    const args = [
+      ["-nodefaults", "-display", "none", "-no-reboot", "-accel", "tcg", "-machine", "q35", "-cpu", "max"],
+      ["-smp", `${this.shape.cpuCores}`, "-m", `${this.shape.memoryMiB}`, "-serial", "file:console"],
+      ["-kernel", this.#kernel, "-append", "root=/dev/nvme0n1 rootwait rw console=ttyS0 panic=-1 mitigations=off"],
+      // The kernel needs no module for NVMe.
+      [...drive("root", "qcow2"), "-device", "nvme,drive=root,serial=root"],
+      ...["payload", "data"].map((name) => [...drive(name, "raw"), "-device", `virtio-blk-pci,drive=${name}`]),
+      ["-netdev", `user,id=net,restrict=on,${forwards}`, "-device", "virtio-net-pci,netdev=net,romfile="],
+    ].flat();
+    const qemu = spawn("setpriv", ["--pdeathsig=KILL", "qemu-system-x86_64", ...args], {
+      cwd: this.dir,
+      stdio: "ignore",
+    });
+    this.#qemu = { process: qemu, exited: once(qemu, "exit") };
+    await until(() => {
+      if (qemu.exitCode !== null || /Failed to start.*soak/.test(this.#console()))
+        throw new Error(`The emulated host did not boot: ${this.#console()}`);
+      return /Reached target.*multi-user/.test(this.#console());
+    }, PATIENCE_MS);
+  }
+
+  /** All that its kernel had not yet written to the disks is lost. */
+  async cutPower() {
+    this.#qemu?.process.kill("SIGKILL");
+    await this.#qemu?.exited;
+    rmSync(join(this.dir, "console"), { force: true });
+  }
+
+  async shutDown() {
+    await this.sh("systemctl --no-block poweroff").catch(() => {});
+    await this.#qemu.exited;
+    await this.cutPower();
+  }
+
+  /** Runs a script as root, and gives its output. */
+  async sh(script: string, { echo = false } = {}) {
+    const socket = connect(this.#shellPort, "127.0.0.1").setEncoding("utf8");
+    socket.write(`(\nset -e\n${script}\n) </dev/null 2>&1; echo "exit $?"; exit\n`);
+    let output = "";
+    for await (const text of socket) {
+      output += text;
+      if (echo) process.stdout.write(text);
+    }
+    if (!output.endsWith("exit 0\n")) throw new Error(`${script}\nfailed: ${output.slice(-4000)}`);
+    return output.slice(0, -"exit 0\n".length).trim();
+  }
+
+  /** Runs Torpor under the unit that it ships, from this boot on. */
+  async installService(env: Record<string, string> = {}) {
+    const settings = { TORPOR_HOST: "0.0.0.0", TORPOR_API_KEY: API_KEY, TORPOR_ACCEL: "kvm", ...env };
+    const lines = Object.entries(settings).map(([name, value]) => `${name}=${value}`);
+    await this.sh(`printf '%s\\n' ${lines.join(" ")} > /etc/default/torpor
+      cp /opt/torpor/deploy/systemd/torpor.service /etc/systemd/system/
+      systemctl enable --now torpor && sync`);
+    await this.healthy();
+  }
+
+  healthy() {
+    const ask = () => this.api.call("GET", "health", undefined, { signal: AbortSignal.timeout(5000) });
+    return until(() => ask().catch(() => new Promise((resolve) => setTimeout(resolve, 500))), PATIENCE_MS);
+  }
+
+  #console() {
+    return readFileSync(join(this.dir, "console"), { encoding: "utf8", flag: "a+" });
+  }
+}
+
+/** One emulated host for the whole file. */
+export function useHost(shape = { cpuCores: 2, memoryMiB: 4096 }) {
+  const host = new EmulatedHost(shape);
+  beforeAll(() => host.prepare().then(() => host.powerOn()));
+  afterAll(async () => {
+    await host.cutPower();
+    rmSync(host.dir, { recursive: true, force: true });
+  });
+  return host;
+}
