@@ -99,7 +99,7 @@ describe("three nodes", () => {
     const url = new URL((await b.post(`sandboxes/${id}/ports`, { port: 8000, public: true })).url);
     const page = () =>
       once(get(`${c.url}/page`, { headers: { host: url.host } }), "response").then(([response]) => text(response));
-    await until(async () => (await page()) === "served");
+    await expect.poll(page, { timeout: 60_000 }).toBe("served");
     await ensurePackages(["openssh-client"]);
     const said = await run(process.execPath, [CLI, "sandbox", "ssh", id, "hostname"], {
       env: { ...process.env, ...b.clientEnv },

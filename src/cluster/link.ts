@@ -36,7 +36,9 @@ export class Link {
   hopsOf(request: http.IncomingMessage): number {
     const header = String(request.headers[HEADER] ?? "");
     const raw = request.rawHeaders.findIndex((name, i) => i % 2 === 0 && name.toLowerCase() === HEADER);
-    if (raw >= 0) request.rawHeaders.splice(raw, 2);
+    if (raw < 0) return 0;
+    request.rawHeaders[raw + 1] = "";
+    delete request.headersDistinct[HEADER];
     delete request.headers[HEADER];
     const [hops = 0, at = 0] = header.split(".").map(Number);
     const signed =
