@@ -1,0 +1,57 @@
+/** Container images, built without a registry. Layers are kept in the cache, so a second build takes far less time. */
+import { join } from "node:path";
+import { run } from "../../src/programs.ts";
+import { mmdebstrap } from "../../src/setup/debian.ts";
+import { defaultCacheDir, packageRoot } from "../../src/setup/paths.ts";
+import { ensurePackages } from "../../test/support/packages.ts";
+
+export const STORAGE = `${defaultCacheDir()}-containers`;
+export const IMAGE = "localhost/torpor:test";
+export const PAUSE_IMAGE = "localhost/pause:test";
+const BASE = "localhost/debian:13";
+const LOCAL_AUTHORITIES = "/usr/local/share/ca-certificates";
+
+export const log = (line: string) => process.env.TEST_LOG && console.error(line);
+
+/** In a mount namespace of its own, so that an interrupted build leaves nothing mounted. */
+async function buildah(args: string[], options = {}) {
+  const storage = ["--root", join(STORAGE, "root"), "--runroot", join(STORAGE, "run"), "--storage-driver", "overlay"];
+  return String(await run("unshare", ["--mount", "buildah", ...storage, ...args], { onLog: log, ...options })).trim();
+}
+
+async function exportImage(name: string, archive: string) {
+  await buildah(["push", "--quiet", name, `docker-archive:${archive}:${name}`]);
+  return archive;
+}
+
+/** Stands in for Debian's own image, and trusts the authorities that this machine does, as behind a company's proxy. */
+async function ensureBase(scratch: string) {
+  if (await buildah(["images", "--quiet", BASE]).catch(() => false)) return;
+  const archive = join(scratch, "debian.tar");
+  const trust = `--customize-hook=mkdir -p "$1${LOCAL_AUTHORITIES}" && cp -rT ${LOCAL_AUTHORITIES} "$1${LOCAL_AUTHORITIES}"`;
+  const slim = ["doc", "man/man*", "locale"].map((name) => `--dpkgopt=path-exclude=/usr/share/${name}/*`);
+  await mmdebstrap(["--variant=apt", "--dpkgopt=force-unsafe-io", ...slim, trust], archive, log);
+  const container = await buildah(["from", "scratch"]);
+  await buildah(["add", container, archive, "/"]);
+  await buildah(["commit", "--rm", container, BASE]);
+}
+
+/** Builds deploy/Containerfile, and returns the path of the image's archive. */
+export async function buildImage(scratch: string) {
+  await ensurePackages(["buildah", "runc"]);
+  await ensureBase(scratch);
+  const recipe = ["--file", "deploy/Containerfile", "--build-arg", `BASE=${BASE}`, "--tag", IMAGE];
+  await buildah(["build", "--layers", "--pull-never", "--network=host", "--runtime=runc", ...recipe, "."], {
+    cwd: packageRoot,
+    onOutput: log,
+  });
+  return exportImage(IMAGE, join(scratch, "torpor.tar"));
+}
+
+/** The container that holds a pod's namespaces. Returns the path of its archive. */
+export async function buildPauseImage(scratch: string) {
+  const container = await buildah(["from", "--pull-never", BASE]);
+  await buildah(["config", "--entrypoint", '["/bin/sleep", "infinity"]', container]);
+  await buildah(["commit", "--rm", container, PAUSE_IMAGE]);
+  return exportImage(PAUSE_IMAGE, join(scratch, "pause.tar"));
+}
