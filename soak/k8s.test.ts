@@ -36,6 +36,7 @@ const { kubectl, helm } = kubernetes;
 let api: Api;
 
 const pods = async () => (await kubernetes.get("pods")).items;
+const processStatus = () => kubectl("exec", "torpor-0", "--", "cat", "/proc/1/status");
 const readyNodes = async () => (await api.get("nodes")).items.filter(({ status }) => status === "READY");
 
 /** Until every pod is of the newest revision, and behind the Service. */
@@ -89,9 +90,10 @@ afterAll(async () => {
 
 test("pods start at the first try, with no network, root or capability", async () => {
   expect((await pods()).map(({ status }) => status.containerStatuses[0].restartCount)).toEqual([0, 0]);
-  const status = await kubectl("exec", "torpor-0", "--", "cat", "/proc/1/status");
+  const status = await processStatus();
   for (const line of [/^Uid:\t7466/m, /^CapBnd:\t0+$/m, /^NoNewPrivs:\t1/m]) expect(status).toMatch(line);
-  expect(await kubectl("exec", "torpor-0", "--", "torpor", "exec", await api.create(), "--", "whoami")).toBe("user");
+  const nodes = await kubectl("exec", "torpor-0", "--", "torpor", "node", "list");
+  expect(nodes.match(/READY/g)).toHaveLength(2);
 });
 
 test("a process keeps its memory when its pod is deleted", async () => {
@@ -109,13 +111,16 @@ test("a process keeps its memory when its pod is deleted", async () => {
   await witness.expectAlive();
 });
 
-test("processes on every pod keep their memory through a rolling upgrade", async () => {
+test("processes on every pod keep their memory through a rolling upgrade to a strict seccomp profile", async () => {
   const witnesses = [await startWitness("torpor-0"), await startWitness("torpor-1")];
   const uids = async () => (await pods()).map(({ metadata }) => metadata.uid);
   const before = await uids();
-  await helm(["upgrade", "torpor", CHART], { ...VALUES, env: { TORPOR_AUTO_SUSPEND_TIMEOUT_SECS: 600 } });
+  // The tests that follow run under this profile too.
+  const seccompProfile = await kubernetes.addSeccompProfile(["clone", "mount", "umount2", "pivot_root"]);
+  await helm(["upgrade", "torpor", CHART], { ...VALUES, seccompProfile });
   await settled();
   expect((await uids()).filter((uid) => !before.includes(uid))).toHaveLength(2);
+  expect(await processStatus()).toMatch(/^Seccomp:\t2/m);
   for (const witness of witnesses) await witness.expectAlive();
   expect((await api.get("snapshots")).items).toEqual([]);
 });

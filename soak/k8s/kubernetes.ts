@@ -137,6 +137,18 @@ export class Kubernetes {
     return this.#run("kubectl", ["create", "--raw", path, "--filename=-"], eviction);
   }
 
+  /** The runtime's default profile, as a running pod's pause container has it, with more system calls allowed. */
+  async addSeccompProfile(names: string[]) {
+    const containers = (...args: string[]) => this.onNode("ctr", "--namespace=k8s.io", "containers", ...args);
+    const [pause] = (await containers("list", "--quiet", 'labels."io.cri-containerd.kind"==sandbox')).split("\n");
+    const { seccomp } = JSON.parse(await containers("info", "--spec", pause)).linux;
+    seccomp.syscalls.push({ names, action: "SCMP_ACT_ALLOW" });
+    const profiles = join(this.directory, "lib/kubelet/seccomp");
+    mkdirSync(profiles);
+    writeFileSync(join(profiles, "torpor.json"), JSON.stringify(seccomp));
+    return { type: "Localhost", localhostProfile: "torpor.json" };
+  }
+
   /** An empty volume that belongs to root, as a provisioner would make it. */
   addVolume(name: string) {
     const path = join(this.directory, name);
