@@ -50,7 +50,8 @@ test("a daemon that is asked to stop leaves its VMs running, or suspends them if
   await daemon.stop();
   expect(daemon.vms()).toEqual([]);
   await daemon.start({ TORPOR_SUSPEND_ON_STOP: "false" });
-  expect(await daemon.sandbox(witness.id)).toMatchObject({ status: "PAUSED", pausedBy: "drain" });
+  const { items } = await daemon.get(`events?sandboxId=${witness.id}`);
+  expect(items).toContainEqual(expect.objectContaining({ type: "sandbox.paused", cause: "drain" }));
   await witness.check();
   await daemon.remove(witness.id);
 });

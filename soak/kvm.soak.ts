@@ -1,0 +1,36 @@
+/** KVM, cgroup v2 and Yama, none of which the machine that runs this needs to have. */
+import { expect, test } from "vitest";
+import { Witness } from "../test/reliability/support/witness.ts";
+import { useHost } from "./support/host.ts";
+import { SUITE } from "./support/suite.ts";
+
+const host = useHost();
+
+test("the lifecycle suite passes with KVM", async () => {
+  const patient = "--testTimeout=1200000 --hookTimeout=1200000 --maxWorkers=1 --reporter=verbose";
+  const vitest = `node node_modules/vitest/vitest.mjs run ${patient} ${SUITE}`;
+  expect(await host.sh(`cd /opt/torpor; TORPOR_ACCEL=kvm ${vitest}`, { echo: true })).toMatch(/Tests +\d+ passed/);
+});
+
+test("an ordinary user's daemon under Yama's ptrace_scope=1 saves VMs that an earlier daemon started", async () => {
+  const { api } = host;
+  const settings = `-E TORPOR_HOST=0.0.0.0 -E TORPOR_API_KEY=${api.key} -E TORPOR_ACCEL=kvm -E TORPOR_CACHE_DIR=/opt/cache`;
+  await host.sh(`echo 1 > /proc/sys/kernel/yama/ptrace_scope; install -d -o user /srv/user
+    systemd-run --unit=own --uid=user -p KillMode=process -p Restart=always ${settings} torpor serve --home /srv/user`);
+  await host.healthy();
+  const witness = await Witness.start(api, { cpuCores: 2 });
+  await host.sh("systemctl kill --kill-whom=main --signal=KILL own");
+  await host.healthy();
+
+  for (let cycle = 0; cycle < 3; cycle++) {
+    await api.pause(witness.id);
+    await api.resume(witness.id);
+    await witness.check();
+  }
+  const now = async () => Number(await host.sh("date +%s.%N"));
+  const before = await now();
+  const clocks = await api.sh(witness.id, "for cpu in 0 1; do taskset -c $cpu date +%s.%N; done");
+  const times = [before - 1, ...clocks.split("\n").map(Number), (await now()) + 1];
+  expect(times).toEqual(times.toSorted((a, b) => a - b));
+  expect(await api.sh(witness.id, "sudo dmesg")).toMatch(/Hypervisor detected: KVM/);
+});
