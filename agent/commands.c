@@ -7,6 +7,10 @@
 
 #define MAX_NOTE (64 * 1024)
 #define LARGEST_PIPE (1024 * 1024)
+// Waking for each write of a flood costs more than its bytes do, so the pipe is made larger and left to fill a little.
+#define FLOOD_BYTES 4096
+#define FLOOD_PIPE (512 * 1024)
+#define FLOOD_REST_MS 2
 
 enum { CONTROL_SIGNAL, CONTROL_RESIZE, CONTROL_CLOSE_INPUT, CONTROL_RELEASE, CONTROL_FLOOR, CONTROL_DESCRIBE };
 
@@ -22,7 +26,7 @@ struct command {
   struct status status;
   struct child child;
   struct output output;
-  uint64_t deadline_ms, finished_turn;
+  uint64_t deadline_ms, rest_until_ms, finished_turn;
   size_t drained; // read since the exit; a child left behind must not delay the end for ever
   bool exited, released, foreground;
   uint8_t note[]; // the daemon's own description of the command
@@ -224,6 +228,10 @@ int commands_watch(void) {
     if (command->deadline_ms && !command->exited && command->deadline_ms < deadline) deadline = command->deadline_ms;
     if (!can_read(command)) continue;
     if (command->exited && !command->status.finished) deadline = 0;
+    if (command->rest_until_ms) {
+      if (command->rest_until_ms < deadline) deadline = command->rest_until_ms;
+      continue;
+    }
     watch(command->child.outputs[0], POLLIN);
     watch(command->child.outputs[1], POLLIN);
   }
@@ -242,6 +250,7 @@ static bool pump(struct command *command, int stream) {
   ssize_t got = discards(command) ? read(*fd, sink, sizeof sink) : output_fill(&command->output, *fd, stream);
   if (got == 0 || (got < 0 && errno != EAGAIN)) shut(fd);
   if (got > 0 && command->exited) command->drained += got;
+  if (got >= FLOOD_BYTES && fcntl(*fd, F_SETPIPE_SZ, FLOOD_PIPE) > got) command->rest_until_ms = now_ms() + FLOOD_REST_MS;
   return got > 0;
 }
 
@@ -251,6 +260,7 @@ static void advance(struct command *command) {
     command->status.timed_out = true;
     command->deadline_ms = 0;
   }
+  if (command->rest_until_ms && now_ms() >= command->rest_until_ms) command->rest_until_ms = 0;
   bool draining = command->exited && !command->status.finished, more = false;
   for (int stream = 0; stream < 2; stream++)
     if (draining || ready(command->child.outputs[stream], POLLIN)) more |= pump(command, stream);
