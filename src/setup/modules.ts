@@ -2,8 +2,8 @@ import { readdir, readFile } from "node:fs/promises";
 import { basename, join } from "node:path";
 import { run } from "../programs.ts";
 
-/** In load order. ext4 asks for crc32c by name when it mounts, which no dependency data shows. */
-export const GUEST_MODULES = ["virtio_pci", "virtio_console", "virtio_blk", "crc32c_generic", "ext4"];
+/** In load order. */
+export const GUEST_MODULES = ["virtio_pci", "virtio_console", "virtio_blk", "ext4"];
 
 export interface KernelModule {
   name: string;
