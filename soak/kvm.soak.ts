@@ -7,9 +7,10 @@ import { SUITE } from "./support/suite.ts";
 const host = useHost();
 
 test("the lifecycle suite passes with KVM", async () => {
-  const patient = "--testTimeout=1200000 --hookTimeout=1200000 --maxWorkers=1 --reporter=verbose";
-  const vitest = `node node_modules/vitest/vitest.mjs run ${patient} ${SUITE}`;
-  expect(await host.sh(`cd /opt/torpor; TORPOR_ACCEL=kvm ${vitest}`, { echo: true })).toMatch(/Tests +\d+ passed/);
+  const vitest = `node node_modules/vitest/vitest.mjs run --no-file-parallelism --reporter=verbose ${SUITE}`;
+  expect(await host.sh(`cd /opt/torpor; TORPOR_ACCEL=kvm TEST_SLOWNESS=10 ${vitest}`, { echo: true })).toMatch(
+    /Tests +\d+ passed/,
+  );
 });
 
 test("an ordinary user's daemon under Yama's ptrace_scope=1 saves VMs that an earlier daemon started", async () => {

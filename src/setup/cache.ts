@@ -49,7 +49,7 @@ export async function ensurePiece(cacheDir: string, piece: Piece, progress: Prog
     try {
       await Promise.all([mkdir(result), mkdir(scratch)]);
       await piece.build(result, scratch);
-      await run("find", [result, "-exec", "sync", "{}", "+"]);
+      await run("find", [result, "-type", "f,d", "-exec", "sync", "{}", "+"]);
       await rename(result, dir);
     } finally {
       await emptyOut(building);
