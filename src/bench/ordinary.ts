@@ -139,6 +139,8 @@ export class Ordinary implements Subject {
     const args = [
       ...["-nodefaults", "-no-user-config", "-display", "none", "-serial", "null", "-accel", machine.accel],
       ...["-machine", machine.type, "-cpu", machine.cpuModel, "-m", `${machine.memoryMiB}M`],
+      // Otherwise a guest that was saved stopped would also be restored stopped.
+      ...["-global", "migration.store-global-state=off"],
       ...[...socket("channel"), ...socket("qmp"), "-mon", "chardev=qmp,mode=control"],
       ...["-blockdev", "qcow2,node-name=none0,file.driver=file,file.filename=disk,file.locking=off"],
       ...machine.devices.flatMap((device) => ["-device", device]),
@@ -151,7 +153,7 @@ export class Ordinary implements Subject {
     const guest = new Guest(machine, this.#rig.assets.baseConfig);
     this.#live = { qemu, qmp, guest };
     const channel = await dial(qemu, join(this.directory, "channel"));
-    await Promise.all([qmp.execute("qmp_capabilities"), qmp.execute("cont")]);
+    await qmp.execute("qmp_capabilities");
     guest.channel.open(channel, { midFrame: false });
     guest.channel.release();
     return guest;
