@@ -89,7 +89,10 @@ afterAll(async () => {
 });
 
 test("pods start at the first try, with no network, root or capability", async () => {
-  expect((await pods()).map(({ status }) => status.containerStatuses[0].restartCount)).toEqual([0, 0]);
+  for (const { metadata, status } of await pods()) {
+    const lastWords = await kubectl("logs", metadata.name, "--previous").catch(() => "");
+    expect(status.containerStatuses[0].restartCount, lastWords).toBe(0);
+  }
   const status = await processStatus();
   for (const line of [/^Uid:\t7466/m, /^CapBnd:\t0+$/m, /^NoNewPrivs:\t1/m]) expect(status).toMatch(line);
   const nodes = await kubectl("exec", "torpor-0", "--", "torpor", "node", "list");
