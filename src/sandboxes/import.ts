@@ -21,7 +21,7 @@ import { fold } from "../states/compact.ts";
 import { verifyState } from "../states/load.ts";
 import { asShared, blobsOf, filesOnly, isLoadable, type Manifest, ownBytes, totalBytes } from "../states/manifest.ts";
 import { importLayer } from "../states/save.ts";
-import type { Tx } from "../store/store.ts";
+import type { Db, Tx } from "../store/store.ts";
 import type { ImageRow } from "../store/tables.ts";
 import { virtualBytes } from "../vm/qemu-img.ts";
 import type { Core } from "./core.ts";
@@ -192,11 +192,8 @@ export async function createImage(core: Core, actor: Actor, request: CreateImage
 /** Makes `base` the image that set-up built. Sandboxes of an older one keep it. */
 export async function installBase(core: Core, base: { id: string; disk: string; config: ImageConfig }): Promise<void> {
   using lease = core.states.lease();
-  const current = await core.store.db
-    .selectFrom("images")
-    .selectAll()
-    .where("accountId", "is", null)
-    .executeTakeFirst();
+  const readBase = (db: Db) => db.selectFrom("images").selectAll().where("accountId", "is", null).executeTakeFirst();
+  const current = await readBase(core.store.db);
   const stored = current?.source === base.id ? await lease.read(current.id) : undefined;
   if (
     stored &&
@@ -210,6 +207,8 @@ export async function installBase(core: Core, base: { id: string; disk: string; 
   const ready = { status: "READY", progress: null, sizeBytes: totalBytes(blobsOf(state)) } as const;
   const image = { ...newImage(core, null, BASE, base.id), ...ready };
   await core.store.write(async (tx) => {
+    // Another node that is starting got there first.
+    if ((await readBase(tx))?.id !== current?.id) return;
     if (current) await removeImage(core, tx, current.id);
     await tx.insertInto("images").values(image).execute();
     await core.states.put(tx, { holder: image.id, accountId: null }, state);
