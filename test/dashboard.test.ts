@@ -11,7 +11,7 @@ const MARKUP = `<img src=x onerror="document.title='hit'">`;
 const daemon = new TestDaemon();
 let browser;
 let page;
-let printed = "";
+
 const troubles = [];
 
 async function newTab(options = {}) {
@@ -41,22 +41,18 @@ const type = (line) => page.keyboard.type(`${line}\n`);
 const wakes = async (id) => (await daemon.get(`events?sandboxId=${id}`)).items.filter((e) => e.cause === "wake").length;
 
 beforeAll(async () => {
-  const started = daemon.start();
-  daemon.process.stderr.on("data", (text) => {
-    printed += text;
-  });
-  [browser] = await Promise.all([launchBrowser(), started]);
+  [browser] = await Promise.all([launchBrowser(), daemon.start()]);
   page = await newTab();
 });
 afterEach(() => expect(troubles.splice(0)).toEqual([]));
 afterAll(() => Promise.all([browser?.close(), daemon.destroy()]));
 
 test("the printed link signs in once, and neither it nor the log holds the key", async () => {
-  const [, link] = await until(() => /Dashboard: (\S+)\n/.exec(printed));
+  const [, link] = await until(() => /Dashboard: (\S+)\n/.exec(daemon.said));
   await page.goto(link);
   await sees(page, "No sandboxes yet");
   expect(page.url()).toBe(`${daemon.url}/#/`);
-  expect(printed + JSON.stringify(daemon.log)).not.toContain(daemon.key);
+  expect(daemon.said + JSON.stringify(daemon.log)).not.toContain(daemon.key);
   expect(await page.context().cookies()).toEqual([]);
   await page.reload();
   await sees(page, "No sandboxes yet");

@@ -20,6 +20,8 @@ export class TestDaemon extends Api {
   log: Record<string, unknown>[] = [];
   process;
   postgres;
+  /** What it has written to stderr since it last started. */
+  said = "";
 
   /** `command` wraps the daemon, as `["ip", "netns", "exec", "NAME"]` does. */
   constructor(
@@ -51,9 +53,9 @@ export class TestDaemon extends Api {
       env: { ...Object.fromEntries(inherited), TORPOR_HOME: this.home, TORPOR_PORT: port, ...this.env },
     });
     this.process = child;
-    let said = "";
+    this.said = "";
     child.stderr.on("data", (text) => {
-      said += text;
+      this.said += text;
     });
     createInterface(child.stdout).on("line", (line) => {
       const entry = line.startsWith("{") ? JSON.parse(line) : { msg: line };
@@ -67,7 +69,7 @@ export class TestDaemon extends Api {
     const file = join(this.home, "daemon.json");
     const announced = () => existsSync(file) && JSON.parse(readFileSync(file, "utf8"));
     await until(() => closed || announced()?.pid === child.pid, 200_000);
-    if (closed) throw new Error(`The daemon did not start: ${said}`);
+    if (closed) throw new Error(`The daemon did not start: ${this.said}`);
     ({ url: this.url, apiKey: this.key } = announced());
     return this;
   }
