@@ -12,8 +12,9 @@ const daemon = useFaultyDaemon();
 test.each(["create", "pause", "resume", "snapshot", "fork", "rollback", "delete"])(
   "%s is whole or undone when the daemon is killed at its commit",
   async (name) => {
-    const commit = (await daemon.trial(name, "daemon", -1)).steps.lastIndexOf("commit");
-    for (const at of [commit, commit + 1]) expect((await daemon.trial(name, "daemon", at)).faulted).toBe(true);
+    const last = (await daemon.trial(name, "daemon", -1)).steps.filter((step) => step === "commit").length;
+    for (const at of [`commit ${last}`, `committed ${last}`])
+      expect((await daemon.trial(name, "daemon", at)).faulted).toBe(true);
   },
 );
 

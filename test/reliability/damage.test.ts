@@ -129,6 +129,8 @@ describe("a database that cannot be trusted is refused, and no saved state is to
     ({ witness } = await pausedWitness());
     await daemon.stop();
     before = blobs();
+    // Leaves no stale copy of a row for a test to find.
+    edit("vacuum");
     copyFileSync(file, `${file}.good`);
   });
 

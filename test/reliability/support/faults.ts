@@ -91,7 +91,7 @@ class FaultyDaemon extends TestDaemon {
     await this.remove(witness.id);
   }
 
-  /** `at` is a step's number or name; with none that is reached, nothing goes wrong. Gives the steps' names. */
+  /** `at` is a step's number, or its name, as `commit` or `commit 2`. Gives the names of the steps reached. */
   async trial(name: keyof typeof OPERATIONS, fault: Fault, at: number | string) {
     const witness = await this.#subject();
     const operation = await OPERATIONS[name]({ daemon: this, witness, origin: this.#origin });

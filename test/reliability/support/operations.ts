@@ -3,7 +3,7 @@ import { randomUUID } from "node:crypto";
 import { expect } from "vitest";
 import { until } from "../../support/api.ts";
 
-const MANY_WRITES = "yes | head -c 20M > bulk";
+const MANY_WRITES = "yes | head -c 20M > bulk; sync";
 
 async function labelled(daemon, trial: string) {
   return (await daemon.get(`sandboxes?label=trial=${trial}`)).items;

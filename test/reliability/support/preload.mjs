@@ -41,7 +41,8 @@ function step(name) {
   if (!plan || !name || inside) return;
   inside = true;
   writeSync(plan.trace, `${name}\n`);
-  if (plan.steps++ === plan.at || name === plan.at) {
+  plan.seen[name] = (plan.seen[name] ?? 0) + 1;
+  if ([plan.steps++, name, `${name} ${plan.seen[name]}`].includes(plan.at)) {
     writeSync(plan.trace, "FAULT\n");
     FAULTS[plan.fault]();
     plan = undefined;
@@ -74,15 +75,19 @@ if (isMainThread) {
     return typeof data === "string" && (/^{"execute":"(.*?)"/.exec(data)?.[1] ?? (/^HTTP/.test(data) && "reply"));
   });
   const statement = Object.getPrototypeOf(new Database(":memory:").prepare("select 1"));
-  watch(statement, "run", function () {
-    return this.source === "commit" && "commit";
-  });
+  const { run } = statement;
+  statement.run = function (...args) {
+    step(this.source === "commit" && "commit");
+    const result = run.apply(this, args);
+    step(this.source === "commit" && "committed");
+    return result;
+  };
   syncBuiltinESMExports();
 
   const arm = () => {
     plan = undefined;
     const asked = JSON.parse(readFileSync(PLAN, "utf8"));
-    const armed = asked && { ...asked, steps: 0, trace: openSync(`${PLAN}.trace`, "w") };
+    const armed = asked && { ...asked, steps: 0, seen: {}, trace: openSync(`${PLAN}.trace`, "w") };
     rmSync(PLAN);
     plan = armed;
   };
