@@ -3,11 +3,13 @@ import { defineConfig } from "vitest/config";
 /** The files that lean on the database most. */
 const ALSO_ON_POSTGRES = ["accounts", "billing", "limits", "model", "saved"];
 
+const TIMEOUT_MS = 240_000 * Number(process.env.TEST_SLOWNESS ?? 1);
+
 export default defineConfig({
   test: {
     // Emulated guests are slow on a busy machine; these only catch hangs.
-    testTimeout: 240_000,
-    hookTimeout: 240_000,
+    testTimeout: TIMEOUT_MS,
+    hookTimeout: TIMEOUT_MS,
     maxWorkers: 2,
     projects: [
       { extends: true, test: { name: "sqlite", include: ["src/**/*.test.ts", "test/**/*.test.ts"] } },

@@ -1,5 +1,6 @@
 import { spawn } from "node:child_process";
 import { closeSync, openSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { writeFile } from "node:fs/promises";
 import type { Socket } from "node:net";
 import { dirname, join } from "node:path";
 import type { Readable } from "node:stream";
@@ -168,8 +169,14 @@ export class Vm {
 
   /** Everything but memory and disks. Despite its name, the command needs no Xen. */
   async saveDevices(): Promise<Buffer> {
-    await this.#qmp.execute("xen-save-devices-state", { filename: `${JAIL.writable}/devices`, live: false });
     const file = this.directory.file("devices");
+    await this.#qmp
+      .execute("xen-save-devices-state", { filename: `${JAIL.writable}/devices`, live: false })
+      .catch(async (error: unknown) => {
+        // QEMU does not say why a write failed; the same write from here does.
+        await writeFile(file, Buffer.alloc(2 ** 20), { flag: "r+" });
+        throw error;
+      });
     if (statSync(file).size > MAX_DEVICE_STATE_BYTES) throw new Error("QEMU wrote too much device state");
     return readFileSync(file);
   }

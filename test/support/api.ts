@@ -1,8 +1,11 @@
 import { setTimeout as sleep } from "node:timers/promises";
 
+/** For hosts that are many times slower, such as an emulated one. */
+const SLOWNESS = Number(process.env.TEST_SLOWNESS ?? 1);
+
 /** Polls until `check` gives something truthy, and returns that. */
 export async function until(check, timeoutMs = 60_000) {
-  for (const deadline = Date.now() + timeoutMs; Date.now() < deadline; await sleep(25)) {
+  for (const deadline = Date.now() + timeoutMs * SLOWNESS; Date.now() < deadline; await sleep(25)) {
     const result = await check();
     if (result) return result;
   }
