@@ -171,6 +171,15 @@ function setIdentity(batch: Batch, { id, reason, parentId }: Identity): void {
   batch.write(FD.identity, `${identity.padEnd(127)}\n`, OPTIONAL);
 }
 
+function syncDisks(batch: Batch, disks: number): void {
+  for (let disk = 0; disk < disks; disk++) batch.call("syncfs", [FD.firstDisk + disk], OPTIONAL);
+}
+
+/** Under emulation, a third of a pause is translating the code of its sync. This does that while nobody waits. */
+export async function rehearseSync(guest: Guest): Promise<void> {
+  await guest.run("sync the guest's disk", (batch) => syncDisks(batch, 1), { passive: true });
+}
+
 /**
  * Stops the guest's processes and writes its files out, so that the disk alone is a true checkpoint.
  * Requests are held from here until `thaw`.
@@ -181,7 +190,7 @@ export async function freeze(guest: Guest, disks: number): Promise<void> {
     "freeze the guest",
     (batch) => {
       batch.write(FD.freezer, "1", OPTIONAL);
-      for (let disk = 0; disk < disks; disk++) batch.call("syncfs", [FD.firstDisk + disk], OPTIONAL);
+      syncDisks(batch, disks);
     },
     { urgent: true, thenQuiet: true },
   );

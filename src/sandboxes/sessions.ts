@@ -1,13 +1,16 @@
 /** Keeps `core.live` in step with VMs as they come and go. */
+import { setImmediate as nextTurn } from "node:timers/promises";
 import { TorporError } from "../errors.ts";
 import { Guest, type GuestDefaults } from "../guest/guest.ts";
-import { thaw } from "../guest/system.ts";
+import { rehearseSync, thaw } from "../guest/system.ts";
 import { specOf } from "../states/load.ts";
 import type { Loadable, Manifest } from "../states/manifest.ts";
 import { fromJson, type SandboxRow } from "../store/tables.ts";
 import type { Vm } from "../vm/vm.ts";
 import type { Running } from "./capture.ts";
 import type { Core, Live } from "./core.ts";
+
+const REHEARSE_AFTER_MS = 50;
 
 export function defaultsOf(image: GuestDefaults, row: SandboxRow): GuestDefaults {
   return { ...image, env: { ...image.env, ...fromJson(row.env) } };
@@ -22,9 +25,15 @@ export function install(core: Core, row: SandboxRow, { vm, guest }: Running, sta
   core.activities.of(row.id).touch(core.clock.now());
   if (isNewVm) core.signals.emit("vm", row.id, vm);
   prepareSpare(core, state);
+  if (state.memory.machine.accel === "tcg") setTimeout(() => rehearseIfIdle(core, live, vm), REHEARSE_AFTER_MS).unref();
   if (before === live) return;
   guest.defaults = defaultsOf(state.defaults, row);
   core.signals.emit("session", live, guest);
+}
+
+function rehearseIfIdle(core: Core, live: Live, vm: Vm): void {
+  const inUse = core.queues.busy(live.row.id) || core.activities.peek(live.row.id)?.holds.size;
+  if (live.vm === vm && !inUse) rehearseSync(live.guest).catch(() => {});
 }
 
 /** After the answer has gone out, since starting a process takes the event loop a few milliseconds. */
@@ -49,9 +58,10 @@ export function endSession(core: Core, id: string, reason: TorporError): void {
   live?.guest.channel.close(reason);
 }
 
-/** Kills the process now, and clears up its files later. */
+/** Ends a VM just after the answer has gone out, since the kernel's work on that would hold it up. */
 export function dismiss(core: Core, vm: Vm): void {
-  const destroyed = vm.destroy();
+  vm.disconnect();
+  const destroyed = nextTurn().then(() => vm.destroy());
   core.queues
     .run(vm.id, () => destroyed)
     .catch((err: unknown) => core.log.warn({ err }, "could not remove a VM's files"));
