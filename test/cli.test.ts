@@ -29,7 +29,12 @@ const json = async (words) => JSON.parse(await torpor(`${words} --json`));
 
 test("a sandbox is created with typed units, changed, paused, resumed and deleted", async () => {
   const id = await torpor("sandbox create --name a --memory 1gb --auto-suspend 30m --timeout 2h -l k=v -l x -e A=1");
-  expect(await json("sandbox get a")).toMatchObject({ id, memoryMiB: 1024, autoSuspendSecs: 1800, timeoutMinutes: 120 });
+  expect(await json("sandbox get a")).toMatchObject({
+    id,
+    memoryMiB: 1024,
+    autoSuspendSecs: 1800,
+    timeoutMinutes: 120,
+  });
   const changed = await json("sandbox update a --timeout never -l n=1 --remove-label x --wake-at 1h");
   expect(changed).toMatchObject({ timeoutMinutes: null, wakeAt: expect.any(String) });
   expect(changed.labels).toEqual({ k: "v", n: "1" });
@@ -56,7 +61,9 @@ test("mistakes are named, and failures are JSON on request", async () => {
 });
 
 test("run passes arguments, bytes and the exit code through", async () => {
-  expect(await torpor("sandbox run dev -u root -w /tmp -e A=b -- sh -c", ['echo $USER $PWD $A "$@"', "-", "--json", "*"])).toBe("root /tmp b --json *");
+  expect(
+    await torpor("sandbox run dev -u root -w /tmp -e A=b -- sh -c", ['echo $USER $PWD $A "$@"', "-", "--json", "*"]),
+  ).toBe("root /tmp b --json *");
   expect(await torpor("sandbox run dev echo -e --help")).toBe("--help");
   const input = randomBytes(2 ** 20);
   const { code, bytes, stderr } = await attempt("sandbox run dev", ["cat; echo oops >&2; exit 42"], { input });
@@ -106,7 +113,10 @@ test("files, directories and standard streams are copied", async () => {
   expect(await torpor("sandbox download dev app/src/main.py -")).toBe("print(1)");
   await torpor("sandbox download dev app out");
   expect(readFileSync(join(cwd, "out/piped"), "utf8")).toBe("piped");
-  expect(await attempt("sandbox download dev nothing")).toMatchObject({ code: 1, stderr: expect.stringContaining("/home/user/nothing") });
+  expect(await attempt("sandbox download dev nothing")).toMatchObject({
+    code: 1,
+    stderr: expect.stringContaining("/home/user/nothing"),
+  });
 });
 
 test("what guests and users wrote cannot steer the terminal", async () => {
@@ -140,7 +150,10 @@ test("snapshots, forks, rollback, checkpoints and warm images", async () => {
 
   expect((await attempt("image import ./missing.tar")).stderr).toContain("There is no archive at ./missing.tar");
   writeFileSync(join(cwd, "junk.tar"), "junk");
-  expect(await attempt("image import junk.tar")).toMatchObject({ code: 1, stderr: expect.stringMatching(/torpor: .*(tar|archive)/) });
+  expect(await attempt("image import junk.tar")).toMatchObject({
+    code: 1,
+    stderr: expect.stringMatching(/torpor: .*(tar|archive)/),
+  });
 });
 
 test("volumes and the network policy", async () => {

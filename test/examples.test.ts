@@ -7,7 +7,11 @@ import { useDaemon } from "./support/suite.ts";
 const daemon = useDaemon();
 
 async function example(name) {
-  const { code, stdout, stderr } = await start(process.execPath, [join(packageRoot, "examples", name)], daemon.clientEnv).done;
+  const { code, stdout, stderr } = await start(
+    process.execPath,
+    [join(packageRoot, "examples", name)],
+    daemon.clientEnv,
+  ).done;
   expect(code, stderr).toBe(0);
   return stdout;
 }

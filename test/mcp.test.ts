@@ -9,7 +9,9 @@ const daemon = useDaemon();
 let client;
 async function connect() {
   const made = new Client({ name: "test", version: "1" });
-  await made.connect(new StdioClientTransport({ command: process.execPath, args: [CLI, "mcp"], env: daemon.clientEnv }));
+  await made.connect(
+    new StdioClientTransport({ command: process.execPath, args: [CLI, "mcp"], env: daemon.clientEnv }),
+  );
   return made;
 }
 beforeAll(async () => {
@@ -19,7 +21,10 @@ beforeAll(async () => {
 afterAll(() => client?.close());
 
 async function call(name, input, { through = client, signal } = {}) {
-  const { content, isError } = await through.callTool({ name, arguments: input }, undefined, { signal, timeout: 200_000 });
+  const { content, isError } = await through.callTool({ name, arguments: input }, undefined, {
+    signal,
+    timeout: 200_000,
+  });
   if (isError) throw new Error(content[0].text);
   return content[0].text;
 }
@@ -36,7 +41,9 @@ test("tools say what they take and whether they destroy", async () => {
 
 test("a model can write, run, pause, snapshot, fork, roll back and delete", async () => {
   await inBox("write_file", { path: "src/a.txt", content: "one" });
-  expect(await inBox("run_command", { command: "cat src/a.txt; echo no >&2; exit 2" })).toBe("Exit code 2.\n--- stdout ---\none\n--- stderr ---\nno\n");
+  expect(await inBox("run_command", { command: "cat src/a.txt; echo no >&2; exit 2" })).toBe(
+    "Exit code 2.\n--- stdout ---\none\n--- stderr ---\nno\n",
+  );
   expect(JSON.parse(await inBox("list_files", { path: "src" }))).toEqual({ name: "a.txt", type: "file", size: 3 });
   await inBox("pause_sandbox");
   await expect(inBox("read_file", { path: "src/a.txt" })).rejects.toThrow("sandbox_paused");
@@ -71,13 +78,17 @@ test("binary files need base64, and bad input is explained", async () => {
   await inBox("write_file", { path: "bin", content: "/wD+", encoding: "base64" });
   await expect(inBox("read_file", { path: "bin" })).rejects.toThrow("base64");
   expect(await inBox("read_file", { path: "bin", encoding: "base64" })).toBe("/wD+");
-  await expect(inBox("write_file", { path: "bin", content: "not base64!", encoding: "base64" })).rejects.toThrow("not base64");
+  await expect(inBox("write_file", { path: "bin", content: "not base64!", encoding: "base64" })).rejects.toThrow(
+    "not base64",
+  );
   await expect(inBox("run_command", { command: "true", timeout: 5 })).rejects.toThrow("timeout");
   expect(await inBox("run_command", { command: "sleep 60", timeoutSecs: 0.2 })).toContain("timed out");
 });
 
 test("a background command is read from an offset and killed", async () => {
-  const { commandId } = JSON.parse(await inBox("run_command", { command: "echo up; exec sleep 600", background: true }));
+  const { commandId } = JSON.parse(
+    await inBox("run_command", { command: "echo up; exec sleep 600", background: true }),
+  );
   await until(async () => (await inBox("read_output", { commandId })).includes("offset 3.\n--- stdout ---\nup"));
   await inBox("kill_command", { commandId });
   await until(async () => (await inBox("read_output", { commandId, offset: 3 })) === "Exit code 137.");
@@ -86,7 +97,10 @@ test("a background command is read from an offset and killed", async () => {
 test("cancelling a call, or leaving, kills its command", async () => {
   const [abort, other] = [new AbortController(), await connect()];
   const input = { command: "sleep 600", timeoutSecs: 600 };
-  const calls = Promise.allSettled([inBox("run_command", input, { signal: abort.signal }), inBox("run_command", input, { through: other })]);
+  const calls = Promise.allSettled([
+    inBox("run_command", input, { signal: abort.signal }),
+    inBox("run_command", input, { through: other }),
+  ]);
   await until(async () => (await running()).length === 2);
   abort.abort();
   await other.close();

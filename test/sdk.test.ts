@@ -38,13 +38,20 @@ describe("sandboxes", () => {
       await cat.write("before ");
       expect(await sandbox.pause()).toMatchObject({ status: "PAUSED", pausedBy: "user" });
       await expect(sandbox.exec("true")).rejects.toThrow(sdk.SandboxPausedError);
-      await expect(sandbox.files.write("x", Readable.from([Buffer.alloc(2 ** 24)]))).rejects.toMatchObject({ code: "sandbox_paused", status: 409 });
+      await expect(sandbox.files.write("x", Readable.from([Buffer.alloc(2 ** 24)]))).rejects.toMatchObject({
+        code: "sandbox_paused",
+        status: 409,
+      });
       await torpor.resume(id);
       await cat.write("after");
       await cat.closeStdin();
       expect(await cat.wait()).toMatchObject({ exitCode: 0, stdout: "before after" });
       expect((await Sandbox.list({ ...at, labels: { team: "a=b" } })).map((found) => found.id)).toEqual([id]);
-      expect(JSON.parse(JSON.stringify(await sandbox.refresh()))).toMatchObject({ id, status: "RUNNING", autoSuspendSecs: 60 });
+      expect(JSON.parse(JSON.stringify(await sandbox.refresh()))).toMatchObject({
+        id,
+        status: "RUNNING",
+        autoSuspendSecs: 60,
+      });
     }
     await expect((await Sandbox.get(id, at)).exec("true")).rejects.toThrow(sdk.SandboxTerminatedError);
     await expect(torpor.get("nobody")).rejects.toThrow(sdk.NotFoundError);
@@ -55,7 +62,10 @@ describe("sandboxes", () => {
   test("snapshots, checkpoints, forks and rollback", async () => {
     await using source = await torpor.create();
     await source.files.write("note", "one");
-    const [snapshot, checkpoint] = [await source.snapshot({ name: "at one" }), await source.checkpoint({ ttlSecs: 600 })];
+    const [snapshot, checkpoint] = [
+      await source.snapshot({ name: "at one" }),
+      await source.checkpoint({ ttlSecs: 600 }),
+    ];
     await source.files.write("note", "two");
     const forks = await source.fork({ count: 2 });
     await source.rollback(snapshot);
@@ -86,7 +96,10 @@ describe("commands", () => {
     const command = "echo $A $PWD $USER; cat >&2; exit 3";
     const options = { env: { A: "a" }, cwd: "/tmp", user: "root", stdin: "in" };
     expect(await box.exec(command, options)).toMatchObject({ exitCode: 3, stdout: "a /tmp root\n", stderr: "in" });
-    await expect(box.exec(command, { ...options, check: true })).rejects.toMatchObject({ name: "CommandError", result: { exitCode: 3 } });
+    await expect(box.exec(command, { ...options, check: true })).rejects.toMatchObject({
+      name: "CommandError",
+      result: { exitCode: 3 },
+    });
     expect(await box.exec(["sleep", "60"], { timeoutSecs: 0.2 })).toMatchObject({ exitCode: 124, timedOut: true });
   });
 
@@ -169,7 +182,8 @@ describe("on a bad network", () => {
     for (let i = 0; i < 10; i++) await box.update({ labels: { i: `${i}` } });
     const [all, seen] = [await torpor.events.list({ sandboxId: box.id }), []];
     proxy.plan = [700, 700, 700];
-    for await (const event of flaky.events.follow({ sandboxId: box.id, cursor: 0 })) if (seen.push(event) === all.length) break;
+    for await (const event of flaky.events.follow({ sandboxId: box.id, cursor: 0 }))
+      if (seen.push(event) === all.length) break;
     expect(seen).toEqual(all);
     expect(proxy.cuts).toBe(9);
   });
@@ -209,7 +223,9 @@ describe("files", () => {
 
     await sh(box, "truncate -s 20M /tmp/blob");
     const abort = new AbortController();
-    await expect(box.download("/tmp/blob", path, { signal: abort.signal, onProgress: () => abort.abort() })).rejects.toThrow("aborted");
+    await expect(
+      box.download("/tmp/blob", path, { signal: abort.signal, onProgress: () => abort.abort() }),
+    ).rejects.toThrow("aborted");
     expect(fs.readdirSync(join(scratch, "down"))).toEqual(["blob"]);
     expect(fs.readFileSync(path).equals(bytes)).toBe(true);
   });
@@ -239,7 +255,11 @@ describe("files", () => {
 
   test("an imported image takes directories with BusyBox's tar, and with none", async () => {
     const progress = [];
-    await torpor.images.import({ name: "small", archive: tarOf(await busyboxFiles()), onProgress: (text) => progress.push(text) });
+    await torpor.images.import({
+      name: "small",
+      archive: tarOf(await busyboxFiles()),
+      onProgress: (text) => progress.push(text),
+    });
     expect(progress.length).toBeGreaterThan(0);
     await using sandbox = await torpor.create({ image: "small", memoryMiB: 256 });
     const source = tree();
@@ -249,6 +269,8 @@ describe("files", () => {
       await run("diff", ["-r", source, join(scratch, name)]);
       await sandbox.exec("rm -f /bin/tar", { user: "root", check: true });
     }
-    await expect(torpor.images.import({ name: "bad", archive: Buffer.from("junk") })).rejects.toThrow(sdk.InvalidRequestError);
+    await expect(torpor.images.import({ name: "bad", archive: Buffer.from("junk") })).rejects.toThrow(
+      sdk.InvalidRequestError,
+    );
   });
 });

@@ -32,7 +32,8 @@ async function findDue(core: Core, now: number) {
   const dueBy = (column: "expiresAt" | "wakeAt") =>
     db.selectFrom("sandboxes").select("id").where(column, "<=", now).where("nodeId", "=", core.node.id);
   return {
-    due: await (core.node.draining ? dueBy("expiresAt") : dueBy("expiresAt").union(dueBy("wakeAt"))).execute(),
+    // A plain union would be sorted by id, for which SQLite reads every row.
+    due: await (core.node.draining ? dueBy("expiresAt") : dueBy("expiresAt").unionAll(dueBy("wakeAt"))).execute(),
     expired: await db.selectFrom("saved").selectAll().where("expiresAt", "<=", now).limit(AT_ONCE).execute(),
   };
 }
