@@ -1,4 +1,5 @@
 /** What happens to a lost node's sandboxes, and to what it still holds if it returns. */
+
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { sql } from "kysely";
@@ -6,6 +7,7 @@ import { capture } from "../sandboxes/capture.ts";
 import type { Core } from "../sandboxes/core.ts";
 import { erase } from "../sandboxes/create.ts";
 import { markEnded } from "../sandboxes/end.ts";
+import { failImports } from "../sandboxes/import.ts";
 import { crashHolder, replicaHolder } from "../sandboxes/own-state.ts";
 import { readRow, SETTLED } from "../sandboxes/records.ts";
 import { addSaved, heritageOf } from "../sandboxes/saved.ts";
@@ -77,8 +79,7 @@ export async function declareLost(core: Core, nodeId: string, ifQuietMs?: number
           .where("id", "=", row.id)
           .execute();
     }
-    const failed = { status: "FAILED", progress: null, errorMessage: "The node was lost during the import." } as const;
-    await tx.updateTable("images").set(failed).where("status", "=", "IMPORTING").where("nodeId", "=", nodeId).execute();
+    await failImports(tx, nodeId, "The node was lost during the import.");
     if (ifQuietMs) core.log.warn({ node: nodeId }, "node is lost");
   });
 }

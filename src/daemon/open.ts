@@ -9,7 +9,7 @@ import { TorporError } from "../errors.ts";
 import { removeWorkDir } from "../images/convert/index.ts";
 import { Activities } from "../sandboxes/activity.ts";
 import type { Clock, Core, Signals } from "../sandboxes/core.ts";
-import { failInterruptedImports } from "../sandboxes/import.ts";
+import { failImports } from "../sandboxes/import.ts";
 import { takeLease } from "../sandboxes/nodes.ts";
 import { Queues } from "../sandboxes/queues.ts";
 import { endSession } from "../sandboxes/sessions.ts";
@@ -81,7 +81,7 @@ export async function openCore(options: OpenOptions): Promise<{ core: Core; asse
     await ensureAdmin(tx, clock.now());
     await applyRates(tx, settings, clock.now());
   });
-  await failInterruptedImports(core);
+  await store.write((tx) => failImports(tx, nodeId, "The daemon stopped during the import."));
   for (const name of readdirSync(join(home, "tmp"))) await removeWorkDir(join(home, "tmp", name));
   return { core, assets };
 }

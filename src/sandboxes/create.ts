@@ -14,6 +14,7 @@ import { fromJson, type SandboxRow, toJson } from "../store/tables.ts";
 import type { Running } from "./capture.ts";
 import type { Core } from "./core.ts";
 import { release } from "./end.ts";
+import { msSince } from "./events.ts";
 import { withRoom } from "./limits.ts";
 import { findOrigin, type Origin } from "./origins.ts";
 import { putOwnState } from "./own-state.ts";
@@ -40,29 +41,34 @@ function newRow(core: Core, accountId: string, { heritage, parentId }: Origin, r
   const now = core.clock.now();
   const { image, cpuCores, memoryMiB, diskGiB } = heritage;
   return {
-    ...{
-      id: newId("sbx"),
-      ...named(null),
-      accountId,
-      nodeId: core.node.id,
-      parentId,
-      image,
-      cpuCores,
-      memoryMiB,
-      diskGiB,
-    },
-    ...{
-      status: "PENDING",
-      active: 1,
-      transition: null,
-      promised: null,
-      pausedBy: null,
-      terminatedBy: null,
-      vmId: null,
-    },
-    ...{ errorMessage: null, recoveredFrom: null, createdAt: now, statusSince: now, expiresAt: null, wakeAt: null },
-    ...{ autoSuspendSecs: core.settings.autoSuspendTimeoutSecs, onIdle: core.settings.onIdle },
-    ...{ timeoutMinutes: null, onTimeout: "terminate", secret: randomBytes(32).toString("hex") },
+    id: newId("sbx"),
+    ...named(null),
+    accountId,
+    nodeId: core.node.id,
+    parentId,
+    image,
+    cpuCores,
+    memoryMiB,
+    diskGiB,
+
+    status: "PENDING",
+    active: 1,
+    transition: null,
+    promised: null,
+    pausedBy: null,
+    terminatedBy: null,
+    vmId: null,
+    errorMessage: null,
+    recoveredFrom: null,
+    createdAt: now,
+    statusSince: now,
+    expiresAt: null,
+    wakeAt: null,
+    autoSuspendSecs: core.settings.autoSuspendTimeoutSecs,
+    onIdle: core.settings.onIdle,
+    timeoutMinutes: null,
+    onTimeout: "terminate",
+    secret: randomBytes(32).toString("hex"),
     labels: toJson({}),
     env: toJson({}),
     egress: toJson(request.egress ?? heritage.egress),
@@ -122,7 +128,7 @@ export async function createMany(
           started.set(id, await start(core, state, { identity, volumes: fromJson(volumes) }));
         };
         await allDone(rows.map((row) => limit(startOne, row)));
-        const detail = { durationMs: Math.round((performance.now() - began) * 10) / 10 };
+        const detail = { durationMs: msSince(began) };
         const running = await core.store.write(async (tx) => {
           const committed: SandboxRow[] = [];
           for (const row of rows) {

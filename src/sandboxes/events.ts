@@ -1,4 +1,4 @@
-import type { Actor } from "../accounts/actor.ts";
+import { type Actor, visibleTo } from "../accounts/actor.ts";
 import { requireUnrevoked } from "../accounts/keys.ts";
 import type { Event } from "../schema/events.ts";
 import { afterCommit, type Tx } from "../store/store.ts";
@@ -8,6 +8,11 @@ import type { Core } from "./core.ts";
 export const KEPT_EVENTS = 100_000;
 
 export type Happening = Pick<Event, "type" | "cause"> & Partial<Pick<Event, "detail" | "status">>;
+
+/** For an event's `durationMs`, from a reading of `performance.now()`. */
+export function msSince(began: number): number {
+  return Math.round((performance.now() - began) * 10) / 10;
+}
 
 export async function recordEvent(
   core: Core,
@@ -34,12 +39,10 @@ export interface EventFilter {
 
 export async function readEvents(core: Core, actor: Actor, filter: EventFilter): Promise<Event[]> {
   const { sandboxId, after, newestFirst, limit } = filter;
-  let query = core.store.db
-    .selectFrom("events")
-    .selectAll()
+  let query = visibleTo(actor, core.store.db.selectFrom("events").selectAll())
     .orderBy("id", newestFirst ? "desc" : "asc")
     .limit(limit);
-  if (!actor.admin) query = query.where("accountId", "=", actor.accountId);
+
   if (sandboxId) query = query.where("sandboxId", "=", sandboxId);
   if (after !== undefined) query = query.where("id", newestFirst ? "<" : ">", after);
   return (await query.execute()).map((row) => ({

@@ -215,9 +215,8 @@ export async function installBase(core: Core, base: { id: string; disk: string; 
   });
 }
 
-export async function failInterruptedImports(core: Core): Promise<void> {
-  const failed = { status: "FAILED", progress: null, errorMessage: "The daemon stopped during the import." } as const;
-  await core.store.write((tx) =>
-    tx.updateTable("images").set(failed).where("status", "=", "IMPORTING").where("nodeId", "=", core.node.id).execute(),
-  );
+/** For a node whose imports can no longer finish. */
+export async function failImports(tx: Tx, nodeId: string, errorMessage: string): Promise<void> {
+  const failed = { status: "FAILED", progress: null, errorMessage } as const;
+  await tx.updateTable("images").set(failed).where("status", "=", "IMPORTING").where("nodeId", "=", nodeId).execute();
 }

@@ -6,6 +6,7 @@ import type { SandboxRow } from "../store/tables.ts";
 import { type CaptureOptions, capture, carryOn } from "./capture.ts";
 import type { Core } from "./core.ts";
 import { markEnded } from "./end.ts";
+import { msSince } from "./events.ts";
 import { publishVolumes, putOwnState, readLoadedState } from "./own-state.ts";
 import { change, note, readRow, refusal, requireStatus, SETTLED, wakesOnUse } from "./records.ts";
 import { addSaved, removeAutomatic } from "./saved.ts";
@@ -93,7 +94,7 @@ async function commit(
   await addSaved(core, tx, row, { type: "checkpoint", kind: "pause" }, state);
   if (by === "idle") await addSaved(core, tx, row, { type: "snapshot", kind: "suspend" }, state);
   const paused = { ...SETTLED, ...patch, status: "PAUSED", pausedBy: by, vmId: null, errorMessage: null } as const;
-  const detail = { durationMs: Math.round((performance.now() - began) * 10) / 10 };
+  const detail = { durationMs: msSince(began) };
   return change(core, tx, row.id, paused, { type: "sandbox.paused", cause: by, detail });
 }
 

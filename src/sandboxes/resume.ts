@@ -4,6 +4,7 @@ import type { Lease } from "../states/collector.ts";
 import { isLoadable, type Manifest } from "../states/manifest.ts";
 import { fromJson, type SandboxRow } from "../store/tables.ts";
 import type { Core } from "./core.ts";
+import { msSince } from "./events.ts";
 import { withRoom } from "./limits.ts";
 import { crashHolder, isWriter, putOwnState, readOwnState } from "./own-state.ts";
 import { change, note, readRow, requireNotEnded, SETTLED } from "./records.ts";
@@ -79,7 +80,7 @@ export async function resumeNow(core: Core, before: SandboxRow, options: ResumeO
         if (state !== chosen) await putOwnState(core, tx, before, state);
         if (recovering) await core.states.drop(tx, crashHolder(id));
         const recoveredFrom = recovering ? from : before.recoveredFrom;
-        const detail = { durationMs: Math.round((performance.now() - began) * 10) / 10, from };
+        const detail = { durationMs: msSince(began), from };
         const patch = {
           ...SETTLED,
           status: "RUNNING",
