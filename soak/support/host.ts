@@ -14,6 +14,12 @@ import { CACHE, hostImage, SHELL_PORT } from "./host-image.ts";
 
 const API_KEY = "the-emulated-hosts-key";
 const PATIENCE_MS = 900_000;
+/**
+ * Whenever any emulated CPU restores its floating-point state, QEMU rewrites a flags word of the first one without a
+ * lock (`cpu_clear_ignne`). That word also says whether nested paging is on, so a KVM guest on the first CPU sooner or
+ * later resets itself or the whole machine. The machine therefore has one CPU more, and leaves the first idle.
+ */
+const SPARE_FIRST_CPU = "isolcpus=0";
 
 async function freePort() {
   const server = createServer().listen(0, "127.0.0.1");
@@ -59,8 +65,13 @@ export class EmulatedHost {
     const drive = (name, format) => ["-drive", `file=${name},format=${format},if=none,id=${name},cache=unsafe`];
     const args = [
       ["-nodefaults", "-display", "none", "-no-reboot", "-accel", "tcg", "-machine", "q35", "-cpu", "max"],
-      ["-smp", `${this.shape.cpuCores}`, "-m", `${this.shape.memoryMiB}`, "-serial", "file:console"],
-      ["-kernel", this.#kernel, "-append", "root=/dev/nvme0n1 rootwait rw console=ttyS0 panic=-1 mitigations=off"],
+      ["-smp", `${this.shape.cpuCores + 1}`, "-m", `${this.shape.memoryMiB}`, "-serial", "file:console"],
+      [
+        "-kernel",
+        this.#kernel,
+        "-append",
+        `root=/dev/nvme0n1 rootwait rw console=ttyS0 panic=-1 mitigations=off ${SPARE_FIRST_CPU}`,
+      ],
       // The kernel needs no module for NVMe.
       [...drive("root", "qcow2"), "-device", "nvme,drive=root,serial=root"],
       ...["payload", "data"].map((name) => [...drive(name, "raw"), "-device", `virtio-blk-pci,drive=${name}`]),
