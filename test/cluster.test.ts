@@ -5,11 +5,13 @@ import { get } from "node:http";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { PutObjectCommand } from "@aws-sdk/client-s3";
-import { afterAll, afterEach, beforeAll, describe, expect, test } from "vitest";
+import { afterAll, afterEach, beforeAll, describe, expect, onTestFinished, test } from "vitest";
 import { run } from "../src/programs.ts";
 import { until } from "./support/api.ts";
+import { launchBrowser } from "./support/browser.ts";
 import { count, startCounter, TestCluster } from "./support/cluster.ts";
 import { CLI } from "./support/daemon.ts";
+import { e2b, pointAt } from "./support/e2b.ts";
 import { ensurePackages } from "./support/packages.ts";
 
 const cluster = new TestCluster({ TORPOR_LEASE_SECS: "12" });
@@ -105,6 +107,47 @@ describe("three nodes", () => {
       env: { ...process.env, ...b.clientEnv },
     });
     expect(String(said).trim()).toBe(id);
+  });
+
+  test("E2B's client reaches, through any node, a sandbox that moves between them", async () => {
+    pointAt(b);
+    const made = await e2b.Sandbox.create();
+    const { nodeId } = await a.sandbox(made.sandboxId);
+    await startCounter(a, made.sandboxId);
+    const ask = async ({ commands }) => (await commands.run("echo > /tmp/ask; cat /tmp/answer")).stdout;
+    expect(await ask(made)).toBe("1\n");
+    await made.pause();
+
+    pointAt([a, c].find(({ id }) => id !== nodeId));
+    await a.post(`nodes/${nodeId}/drain`);
+    await e2b.Sandbox.connect(made.sandboxId).finally(() => a.post(`nodes/${nodeId}/undrain`));
+    const owner = (await a.sandbox(made.sandboxId)).nodeId;
+    expect(owner).not.toBe(nodeId);
+    pointAt([a, b, c].find(({ id }) => id !== owner));
+    const moved = await e2b.Sandbox.connect(made.sandboxId);
+    expect(await ask(moved)).toBe("2\n");
+    await moved.files.write("note", "from afar");
+    expect(await (await fetch(await moved.downloadUrl("note"))).text()).toBe("from afar");
+    await moved.kill();
+    expect((await a.sandbox(made.sandboxId)).status).toBe("TERMINATED");
+  });
+
+  test("one node's dashboard lists, opens and pauses a sandbox on another", async () => {
+    const id = await counting(a, { name: "elsewhere" });
+    const browser = await launchBrowser();
+    onTestFinished(() => browser.close());
+    const page = await browser.newPage();
+    page.setDefaultTimeout(90_000);
+    await page.goto(b.url);
+    await page.getByLabel("API key").fill(b.key);
+    await page.keyboard.press("Enter");
+    await page.getByRole("link", { name: "elsewhere" }).click();
+    await page.getByRole("button", { name: "Open terminal" }).click();
+    await page.locator(".xterm-rows").getByText("$").first().waitFor();
+    await page.keyboard.type("echo > /tmp/ask; echo count=$(cat /tmp/answer)\n");
+    await page.locator(".xterm-rows").getByText("count=2").waitFor();
+    await page.getByRole("button", { name: "Pause", exact: true }).click();
+    expect(await a.reaches(id, "PAUSED")).toMatchObject({ nodeId: a.id, pausedBy: "user" });
   });
 
   test("an account's limit and bill hold across nodes, and a key makes one sandbox whichever node it reaches", async () => {
@@ -283,4 +326,14 @@ describe("three nodes", () => {
     expect(await count(a, id)).toBe(2);
     await expect(b.start({ TORPOR_DATABASE_URL: "" })).rejects.toThrow(/belongs with another database/);
   });
+});
+
+test("nodes that start together on an empty database, with no S3, all come to serve", async () => {
+  cluster.database = await cluster.postgres.createDatabase();
+  const fresh = [await cluster.addMachine(), await cluster.addMachine()];
+  for (const node of fresh) node.clusterEnv.TORPOR_S3_URL = "";
+  await Promise.all(fresh.map((node) => cluster.join(node)));
+  for (const node of fresh) await counting(node);
+  expect(await cluster.query("select name from images")).toEqual([{ name: "base" }]);
+  expect(fresh.flatMap(({ log }) => log.filter(({ level }) => level >= 50))).toEqual([]);
 });

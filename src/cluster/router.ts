@@ -54,6 +54,7 @@ async function locate(routing: Routing, request: IncomingMessage, reference: str
 /** Undefined for this node. */
 async function destinationOf(routing: Routing, request: IncomingMessage): Promise<Peer | undefined> {
   const { core } = routing;
+  if (!core.node.serving) throw new TorporError("unavailable", "This node is starting. Try again.");
   const url = request.url ?? "";
   const port = addressOf(request.headers.host);
   // A port's host, or an E2B header or signature, says more than the path does.

@@ -1,5 +1,5 @@
 import type { AddressInfo } from "node:net";
-import { setTimeout as sleep } from "node:timers/promises";
+
 import { type Logger, pino } from "pino";
 import { ADMIN } from "../accounts/actor.ts";
 import { pruneIdempotencyKeys } from "../api/idempotency.ts";
@@ -21,8 +21,6 @@ import { announce, lockHome, readAdminKey, withdraw } from "./home.ts";
 import { closeCore, openCore } from "./open.ts";
 import { buildServer } from "./server.ts";
 
-const BASE_RETRIES = 5;
-const BASE_RETRY_MS = 3000;
 const TICK_MS = 200;
 const UPKEEP_MS = 60_000;
 
@@ -49,19 +47,6 @@ async function prepareBase(core: Core, assets: GuestAssets | undefined): Promise
   if (assets) await installBase(core, { id: assets.baseId, disk: assets.baseDisk, config: assets.baseConfig });
   using lease = core.states.lease();
   prepareStandby(core, await (await findOrigin(core, lease, ADMIN, {})).prepare());
-}
-
-/** Nodes that start together use the files of the first, which are out of reach until it listens or has copied them. */
-async function prepareBaseInTurn(core: Core, assets: GuestAssets | undefined): Promise<void> {
-  for (let retries = core.settings.databaseUrl ? BASE_RETRIES : 0; retries > 0; retries--) {
-    try {
-      return await prepareBase(core, assets);
-    } catch (err) {
-      core.log.warn({ err }, "could not prepare the default template; will retry");
-      await sleep(BASE_RETRY_MS);
-    }
-  }
-  return prepareBase(core, assets);
 }
 
 function repeat(core: Core, everyMs: number, work: () => Promise<unknown>): void {
@@ -122,21 +107,26 @@ export async function startDaemon(settings: Settings, options: DaemonOptions = {
     return close();
   });
 
+  const listen = (): Promise<string> =>
+    app
+      .listen({ host, port, listenTextResolver: (address) => `Torpor is listening on ${address}` })
+      .catch((error: unknown) => {
+        throw new Error(`Cannot listen on TORPOR_HOST ${host} and TORPOR_PORT ${port}: ${messageOf(error)}`);
+      });
+
   try {
     watchSandboxes(core);
     watchEgress(core);
     await salvage(core);
     await recover(core);
-    await prepareBaseInTurn(core, assets).catch(async (err: unknown) => {
+    // Nodes that start together need each other's files from here on. The router refuses all else until this one serves.
+    if (cluster.link) await listen();
+    await prepareBase(core, assets).catch(async (err: unknown) => {
       // Sandboxes that exist must stay within reach, if only so that deleting some can free a full disk.
       if (!(await core.store.db.selectFrom("sandboxes").select("id").limit(1).executeTakeFirst())) throw err;
       log.error({ err }, "could not prepare the default template");
     });
-    await app
-      .listen({ host, port, listenTextResolver: (address) => `Torpor is listening on ${address}` })
-      .catch((error: unknown) => {
-        throw new Error(`Cannot listen on TORPOR_HOST ${host} and TORPOR_PORT ${port}: ${messageOf(error)}`);
-      });
+    if (!cluster.link) await listen();
     core.node.serving = true;
     await reportIn(core).catch(() => {});
   } catch (error) {
