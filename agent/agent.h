@@ -60,6 +60,7 @@ void reply(uint32_t id, int32_t value);
 // calls.c
 #define CALLS_WAIT_EVENTS (POLLIN | POLLOUT)
 #define CALLS_THEN_QUIET 0x100
+#define CALLS_THEN_SPIN 0x200
 bool calls_init(void);
 void calls_run(const struct request *);
 void session_close(int fd);

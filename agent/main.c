@@ -39,9 +39,8 @@ int main(void) {
 
   struct rlimit files = {MAX_FDS, 1024 * 1024};
   need(!setrlimit(RLIMIT_NOFILE, &files), "raise the descriptor limit");
-  // The agent must answer in a busy guest; its children get the ordinary priority back.
-  need(!sched_setscheduler(0, SCHED_OTHER | SCHED_RESET_ON_FORK, &(struct sched_param){0}), "set the scheduler");
-  need(!setpriority(PRIO_PROCESS, 0, -20), "set the priority");
+  // The agent must answer in a busy guest, and ahead of the kernel's own threads after a load. Its children are ordinary.
+  need(!sched_setscheduler(0, SCHED_FIFO | SCHED_RESET_ON_FORK, &(struct sched_param){99}), "set the scheduler");
   umask(022);
 
   sigset_t signals;

@@ -8,9 +8,15 @@
 // After the batch that precedes a save, nothing is sent until the daemon speaks, so the channel is empty when saved.
 static bool quiet;
 
+// An emulator must translate all the code that a loaded guest runs before it answers, and most of that would be the
+// scheduler waking the agent. So the agent can be saved awake, reading the port. This many reads outlast a save.
+#define SPIN_READS 20000
+static int spins;
+
 void dispatch(const struct request *request) {
   const struct header *head = &request->head;
   quiet = head->op == OP_CALLS && head->flags & CALLS_THEN_QUIET;
+  spins = quiet && head->flags & CALLS_THEN_SPIN ? SPIN_READS : 0;
   switch (head->op) {
   case OP_RESET:
     parked_drop_all();
@@ -44,7 +50,15 @@ void dispatch(const struct request *request) {
   }
 }
 
+static int channel;
+
+static void answer_at_once(const struct request *request) {
+  dispatch(request);
+  wire_flush(channel);
+}
+
 void serve(int port, int child_signals) {
+  channel = port;
   for (bool connected = true;;) {
     int timeout = -1;
     watch_clear();
@@ -65,5 +79,9 @@ void serve(int port, int child_signals) {
       parked_serve();
     }
     wire_flush(port);
+    while (spins && connected) {
+      spins--;
+      connected = wire_receive(port, answer_at_once);
+    }
   }
 }

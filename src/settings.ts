@@ -6,9 +6,7 @@ import { resolve } from "node:path";
 import { messageOf } from "./errors.ts";
 import { parseServer } from "./network/resolver-address.ts";
 import { defaultCacheDir, defaultHome } from "./setup/paths.ts";
-import { parseDuration, parseSize } from "./units.ts";
-
-const MIB = 2 ** 20;
+import { MIB, parseDuration, parseSize } from "./units.ts";
 
 function oneOf<const T extends string>(...values: T[]): (text: string) => T {
   return (text) => {

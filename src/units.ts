@@ -1,6 +1,9 @@
 /** Durations and sizes as people type them. */
 import { TorporError } from "./errors.ts";
 
+export const MIB = 2 ** 20;
+export const GIB = 2 ** 30;
+
 const SECONDS: [RegExp, number][] = [
   [/^(ms|msecs?|milliseconds?)$/, 0.001],
   [/^(s|secs?|seconds?)$/, 1],

@@ -1,13 +1,14 @@
 /** What `torpor bench` measures. Each case gives rows, with Torpor timed through its HTTP API. */
+
 import { readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Sandbox, Torpor } from "../sdk/index.ts";
+import { MIB } from "../units.ts";
 import { Process } from "../vm/processes.ts";
 import { type Cycles, cycle, dropFromCache, type Routine, sampled, type Timing, timed } from "./measure.ts";
 import { Ordinary, type Rig } from "./ordinary.ts";
 import { askHolder, type Subject, startHolding } from "./subject.ts";
 
-const MIB = 2 ** 20;
 const CROWD = 50;
 
 export interface Bench extends Rig {
@@ -87,6 +88,7 @@ function idle(bench: Bench): Promise<Row[]> {
   return compare(bench, 1024, {
     "Idle 1 GiB": { runs: bench.runs },
     "A command each time": { runs: fewer(bench), thenCommand: true },
+    "A file written each time": { runs: fewer(bench), before: (subject) => subject.run("echo more >> /tmp/file") },
     "Cold page cache": { runs: fewer(bench), thenCommand: true, between },
   });
 }

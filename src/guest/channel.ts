@@ -33,7 +33,7 @@ export class Channel {
   readonly #ended = new AbortController();
   readonly #pending = new Map<number, Pending>();
   #socket: Duplex | undefined;
-  #held: { frames: Buffer[]; wanted: boolean } | undefined = { frames: [], wanted: false };
+  #held: { frames: Uint8Array[]; wanted: boolean } | undefined = { frames: [], wanted: false };
   #nextId = 1;
 
   constructor() {
@@ -115,7 +115,8 @@ export class Channel {
       };
     });
     if (this.#held && !urgent) {
-      this.#held.frames.push(frame);
+      // A copy, since a small Buffer keeps all of its pool for as long as the sandbox sleeps.
+      this.#held.frames.push(new Uint8Array(frame));
       this.#held.wanted ||= !passive;
     } else {
       this.#write(frame);
@@ -132,7 +133,7 @@ export class Channel {
   }
 
   /** Frames of one turn leave in one write, so the guest takes one interrupt for them. */
-  #write(frame: Buffer): void {
+  #write(frame: Uint8Array): void {
     const socket = this.#socket;
     if (!socket) return;
     if (!socket.writableCorked) {

@@ -3,6 +3,7 @@
 import { TorporError } from "../errors.ts";
 import { newId } from "../ids.ts";
 import type { TerminalSize } from "../schema/commands.ts";
+import { MIB } from "../units.ts";
 import { ints, longs } from "./batch.ts";
 import type { SendOptions } from "./channel.ts";
 import {
@@ -27,7 +28,6 @@ const KEPT = { background: 256, foreground: 32 };
 const SHOWN_COMMAND_CHARS = 4096;
 const PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const STAGE = { cwd: 1, exec: 2 };
-const MIB = 2 ** 20;
 
 export interface CommandSpec {
   /** Null for the user's login shell. */

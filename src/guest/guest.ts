@@ -4,7 +4,7 @@ import { Channel, type SendOptions } from "./channel.ts";
 import { GuestError } from "./linux.ts";
 import { MAX_CHUNK, Op } from "./wire.ts";
 
-const THEN_QUIET = 0x100;
+const THEN = { sleep: 0x100, spin: 0x300 };
 
 /** What commands and file calls use unless they are told otherwise. */
 export interface GuestDefaults {
@@ -17,8 +17,8 @@ export interface GuestDefaults {
 export interface RunOptions extends SendOptions {
   /** Runs the batch once this descriptor is ready. */
   when?: { fd: number; events: number };
-  /** The agent then sends nothing until it is spoken to. */
-  thenQuiet?: boolean;
+  /** The agent then sends nothing until it is spoken to. It waits asleep, or for a short while awake. */
+  thenQuiet?: keyof typeof THEN;
 }
 
 /** A session with the inside of a sandbox. Everything that comes back from it is untrusted. */
@@ -44,7 +44,7 @@ export class Guest {
   async run<T>(what: string, compose: (batch: Batch) => T, options: RunOptions = {}): Promise<T> {
     const batch = new Batch(this.arch);
     const steps = compose(batch);
-    const flags = (options.when?.events ?? 0) | (options.thenQuiet ? THEN_QUIET : 0);
+    const flags = (options.when?.events ?? 0) | (options.thenQuiet ? THEN[options.thenQuiet] : 0);
     const request = { op: Op.calls, flags, value: options.when?.fd ?? -1, body: batch.encode() };
     batch.settle(await this.channel.request(request, options), what);
     return steps;

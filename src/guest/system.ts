@@ -3,6 +3,7 @@
 import { hash, randomBytes } from "node:crypto";
 import { posix } from "node:path";
 import { newId } from "../ids.ts";
+import type { Accel } from "../vm/arch.ts";
 import { type Batch, ints, longs, Out, type Step } from "./batch.ts";
 import type { Guest } from "./guest.ts";
 import { AF, AT, AT_FDCWD, MS, O, SOCK } from "./linux.ts";
@@ -103,7 +104,9 @@ function mountDisk(batch: Batch, disk: number, { path, readOnly }: Mount): void 
   setDiskDriver(batch, "bind", disk);
   makeDirectories(batch, path);
   const flags = MS.NOATIME | (readOnly ? MS.RDONLY : 0);
-  batch.call("mount", [`/dev/vd${String.fromCharCode(97 + disk)}`, path, "ext4", flags, "noinit_itable"]);
+  // Both stop background work that every copy of a template would do again.
+  const options = "noinit_itable,no_prefetch_block_bitmaps";
+  batch.call("mount", [`/dev/vd${String.fromCharCode(97 + disk)}`, path, "ext4", flags, options]);
   keep(batch, batch.open(path, O.RDONLY), FD.firstDisk + disk);
 }
 
@@ -184,7 +187,7 @@ export async function rehearseSync(guest: Guest): Promise<void> {
  * Stops the guest's processes and writes its files out, so that the disk alone is a true checkpoint.
  * Requests are held from here until `thaw`.
  */
-export async function freeze(guest: Guest, disks: number): Promise<void> {
+export async function freeze(guest: Guest, disks: number, accel: Accel): Promise<void> {
   guest.channel.hold();
   await guest.run(
     "freeze the guest",
@@ -192,23 +195,24 @@ export async function freeze(guest: Guest, disks: number): Promise<void> {
       batch.write(FD.freezer, "1", OPTIONAL);
       syncDisks(batch, disks);
     },
-    { urgent: true, thenQuiet: true },
+    { urgent: true, thenQuiet: accel === "tcg" ? "spin" : "sleep" },
   );
 }
 
 /** Sets the clock, and a new identity if there is one, before any of the guest's processes runs again. */
 export async function thaw(guest: Guest, identity?: Identity): Promise<void> {
-  const thawed = guest.run(
-    "thaw the guest",
+  const answered = guest.run(
+    "set the guest's clock",
     (batch) => {
       if (identity) setIdentity(batch, identity);
       setClock(batch);
-      batch.write(FD.freezer, "0", OPTIONAL);
     },
     URGENT,
   );
+  // Every later request is behind this one, so nobody needs to wait for it.
+  guest.run("thaw the guest", (batch) => batch.write(FD.freezer, "0", OPTIONAL), URGENT).catch(() => {});
   guest.channel.release();
-  await thawed;
+  await answered;
 }
 
 /** All of a new sandbox's thaw but the thaw itself, so that under emulation its code is already translated. */

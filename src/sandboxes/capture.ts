@@ -21,10 +21,11 @@ export interface Running {
 }
 
 /** Returns whether the agent froze the guest and synced its files first. */
-async function halt({ vm, guest }: Running, disks: number, signal: AbortSignal | undefined): Promise<boolean> {
+async function halt({ vm, guest }: Running, from: Loadable, signal: AbortSignal | undefined): Promise<boolean> {
+  const disks = from.disks.length;
   // Whoever gave up has thawed the guest already, and would not do so again.
   signal?.throwIfAborted();
-  const frozen = freeze(guest, disks).then(
+  const frozen = freeze(guest, disks, from.memory.machine.accel).then(
     () => true,
     () => false,
   );
@@ -65,7 +66,7 @@ export async function capture(
   options: CaptureOptions,
 ): Promise<Manifest> {
   const { vm } = running;
-  const clean = await halt(running, from.disks.length, options.signal);
+  const clean = await halt(running, from, options.signal);
   const take = options.disks === "take" || (options.disks === "take-if-clean" && clean);
   const [memory, disks] = await allDone([
     options.memory === "none"

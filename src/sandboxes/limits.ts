@@ -1,14 +1,15 @@
 /** Whether an account and this node have room for more running sandboxes. */
+
 import { statfsSync } from "node:fs";
 import { freemem } from "node:os";
 import { TorporError } from "../errors.ts";
 import type { Db, Tx } from "../store/store.ts";
 import { fromJson, type SandboxRow } from "../store/tables.ts";
+import { MIB } from "../units.ts";
 import type { Core, Live } from "./core.ts";
 import { heldUntil } from "./find.ts";
 import { pause } from "./pause.ts";
 
-const MIB = 2 ** 20;
 /** What a VM that has only just started holds for itself. */
 const STARTING_VM_BYTES = 48 * MIB;
 

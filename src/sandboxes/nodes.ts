@@ -1,10 +1,12 @@
 /** This node's row in the database, and draining it. A single machine is a cluster's only node. */
+
 import { freemem, totalmem } from "node:os";
 import { sql } from "kysely";
 import pLimit from "p-limit";
 import { notFound } from "../accounts/actor.ts";
 import type { Node } from "../schema/nodes.ts";
-import { allDone, MIB } from "../states/save.ts";
+import { allDone } from "../states/save.ts";
+import { MIB } from "../units.ts";
 import type { Core, Live } from "./core.ts";
 import { heldUntil, toTimestamp } from "./find.ts";
 import { freeDiskBytes, roomForVms } from "./limits.ts";

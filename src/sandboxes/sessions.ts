@@ -4,7 +4,7 @@ import { TorporError } from "../errors.ts";
 import { Guest, type GuestDefaults } from "../guest/guest.ts";
 import { rehearseSync, thaw } from "../guest/system.ts";
 import { specOf } from "../states/load.ts";
-import type { Loadable, Manifest } from "../states/manifest.ts";
+import { isLoadable, type Loadable, type Manifest } from "../states/manifest.ts";
 import { fromJson, type SandboxRow } from "../store/tables.ts";
 import type { Vm } from "../vm/vm.ts";
 import type { Running } from "./capture.ts";
@@ -37,8 +37,8 @@ function rehearseIfIdle(core: Core, live: Live, vm: Vm): void {
 }
 
 /** After the answer has gone out, since starting a process takes the event loop a few milliseconds. */
-export function prepareSpare(core: Core, { memory }: Manifest): void {
-  if (memory) setTimeout(() => core.spares.prepare(specOf(core.states, memory)), 1).unref();
+export function prepareSpare(core: Core, state: Manifest): void {
+  if (isLoadable(state)) setTimeout(() => core.spares.prepare(specOf(core.states, state)), 1).unref();
 }
 
 /** Gives a VM that is already running a new session, dropping whatever the last one left. */

@@ -26,8 +26,8 @@ function keyOf(state: Loadable): string {
 export function prepareStandby(core: Core, state: Loadable): void {
   const { memory } = state;
   if (ownBytes(state) > 0 || !memory.clean || memory.mounted < memory.machine.disks) return;
-  const spec = specOf(core.states, memory);
-  core.spares.keep(keyOf(state), spec.memoryFile, async () => {
+  const spec = specOf(core.states, state);
+  core.spares.keep(keyOf(state), spec, async () => {
     using lease = core.states.lease();
     lease.keep(state);
     // After the answer to the create that used the last one has gone out.

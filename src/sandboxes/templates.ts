@@ -11,7 +11,7 @@ import { waitForExit } from "../guest/output.ts";
 import { prepareKernel } from "../guest/system.ts";
 import { prepareNetwork } from "../network/guest-side.ts";
 import type { Lease } from "../states/collector.ts";
-import { specOf, verifyState } from "../states/load.ts";
+import { verifyState } from "../states/load.ts";
 import { asShared, filesOnly, isLoadable, type Loadable, type Manifest } from "../states/manifest.ts";
 import { writeMemoryFile } from "../states/save.ts";
 import type { Tx } from "../store/store.ts";
@@ -22,7 +22,7 @@ import type { Core } from "./core.ts";
 import { answerOf, start } from "./start.ts";
 
 /** Raise it whenever what goes into a template changes, so that new sandboxes get the change. */
-const REVISION = 1;
+const REVISION = 2;
 /** Each takes about 100 MiB of disk. */
 export const MAX_TEMPLATES = 40;
 /** What this reads lands in the template's page cache, which every sandbox shares. */
@@ -83,7 +83,9 @@ async function bootKernel(core: Core, lease: Lease, machine: Machine): Promise<L
   const base = await writeMemoryFile(core.states, lease, machine.memoryMiB);
   const { kernel, initramfs } = core.boot;
   const vm = await Vm.start(core.node.vmRoot, {
-    ...specOf(core.states, { machine, base }),
+    machine,
+    memoryFile: core.states.blobs.path(base),
+    imageLayers: [],
     boot: { kernel, initramfs },
   });
   try {

@@ -1,8 +1,9 @@
 /** Periodic looks at running VMs: their CPU and memory from outside, and their clock and keep-awake file from inside. */
+
 import { TorporError } from "../errors.ts";
 import { correctClock, takePulse } from "../guest/system.ts";
-import { MIB, writtenDiskBytes } from "../states/save.ts";
-import { parseDuration } from "../units.ts";
+import { writtenDiskBytes } from "../states/save.ts";
+import { MIB, parseDuration } from "../units.ts";
 import type { Vm } from "../vm/vm.ts";
 import type { Core, Live } from "./core.ts";
 import { diskCount } from "./find.ts";

@@ -4,6 +4,7 @@ import { availableParallelism, release, tmpdir, totalmem } from "node:os";
 import { dirname, join, resolve } from "node:path";
 import { messageOf } from "../errors.ts";
 import { inWorkspace, runJailed } from "../images/convert/jail.ts";
+import { GIB } from "../units.ts";
 import type { Accel } from "../vm/arch.ts";
 import { chooseAccel } from "./accel.ts";
 import { describeProblem, type Finding, inspectSystem } from "./requirements.ts";
@@ -21,7 +22,6 @@ export interface DoctorOptions {
   accel: Accel | "auto";
 }
 
-const GIB = 2 ** 30;
 const LOW_SPACE_BYTES = 5 * GIB;
 
 /** Kernel settings that forbid an ordinary user's jail: the value that does so, and the cure. */

@@ -9,7 +9,7 @@ import type { Pool } from "./pool.ts";
 
 /** Every sealed file gets this modification time (2000-01-01), so any later write to it shows. */
 const SEALED_AT_SECS = 946_684_800;
-/** Up to this size, a file is checked on every use. */
+/** Up to this size, a sandbox's own file is checked on every use. */
 const SMALL_BYTES = 8 * 2 ** 20;
 
 /** The immutable files of saved states. */
@@ -20,7 +20,7 @@ export class Blobs {
   readonly #fetching = new Map<string, Promise<void>>();
   readonly #quick: Pool;
   readonly #bulk: Pool;
-  /** Large files that this process wrote or has read in full. */
+  /** Large or shared files that this process wrote or has read in full. */
   readonly #trusted = new LRUCache<string, Promise<boolean>>({ max: 50_000 });
 
   constructor(directory: string, pools: { quick: Pool; bulk: Pool }) {
@@ -49,8 +49,8 @@ export class Blobs {
   }
 
   /**
-   * Throws `state_damaged` unless the file is as it was sealed. So that a resume costs what changed, a large file is
-   * read in full only the first time this process uses it, and again if anything has written to it since.
+   * Throws `state_damaged` unless the file is as it was sealed. So that a resume costs what changed, a large or
+   * shared file is read in full only the first time this process uses it, and again if anything has written to it since.
    */
   async verify(blob: Blob): Promise<void> {
     const path = this.path(blob);
@@ -61,7 +61,7 @@ export class Blobs {
     const whole = touched || stat.blocks * 512 > blob.bytes;
     const intact =
       stat.size === blob.size && ((!touched && this.#trusted.get(blob.id)) || this.#matches(blob, path, whole));
-    if (intact && blob.size > SMALL_BYTES) this.#trusted.set(blob.id, intact);
+    if (intact && (blob.shared || blob.size > SMALL_BYTES)) this.#trusted.set(blob.id, intact);
     try {
       const fault = stat.size === blob.size ? "fails its checksum" : `has ${stat.size} of its ${blob.size} bytes`;
       if (!(await intact)) throw new TorporError("state_damaged", `The saved state is damaged: ${blob.id} ${fault}.`);

@@ -1,11 +1,13 @@
 /** Rewrites states in the background, so that loading one costs the same after any number of saves. */
+
 import type { Logger } from "pino";
+import { MIB } from "../units.ts";
 import { mergeLayers } from "../vm/qemu-img.ts";
 import type { Lease } from "./collector.ts";
 import { NO_PAGES } from "./delta-file.ts";
 import { verifyState } from "./load.ts";
 import { type Blob, type Disk, filesOnly, type Loadable, type Manifest, type Memory } from "./manifest.ts";
-import { allDone, finishDelta, MIB, writeMemoryFile } from "./save.ts";
+import { allDone, finishDelta, writeMemoryFile } from "./save.ts";
 import type { States } from "./states.ts";
 
 const MERGE_FROM_LAYERS = 4;

@@ -65,11 +65,12 @@ export interface DeltaTail {
   devices: Uint8Array;
 }
 
-/** The file must have been verified. */
 export function readDeltaTail(path: string, size: number): DeltaTail {
   using file = new File(path);
   const lengths = Buffer.alloc(8);
   file.read(lengths, size - 8);
+  if (lengths.readUInt32LE(0) + lengths.readUInt32LE(4) > size)
+    throw new RangeError("a delta is shorter than its tail");
   const runs = new Uint32Array(lengths.readUInt32LE(0) / 4);
   const devices = new Uint8Array(lengths.readUInt32LE(4));
   file.read(devices, size - 8 - devices.length);
@@ -77,7 +78,7 @@ export function readDeltaTail(path: string, size: number): DeltaTail {
   return { runs, devices };
 }
 
-/** Writes the pages into a VM that has not started, and returns the device state. The file must have been verified. */
+/** Writes the pages into a VM that has not started, and returns the device state. It must not start until the file is verified. */
 export function applyDelta(path: string, size: number, memory: MappedMemory): Uint8Array {
   const { runs, devices } = readDeltaTail(path, size);
   using file = new File(path);
@@ -85,6 +86,7 @@ export function applyDelta(path: string, size: number, memory: MappedMemory): Ui
   let position = 0;
   let ahead = staged.subarray(0, 0);
   for (const [page, count] of pieces(runs, CHUNK_PAGES)) {
+    if ((page + count) * PAGE > memory.bytes) throw new RangeError("a saved page lies outside the memory");
     if (ahead.length < count * PAGE) {
       ahead = staged.subarray(0, Math.min(staged.length, size - position));
       file.read(ahead, position);

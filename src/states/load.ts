@@ -1,22 +1,32 @@
 /** Turns a saved state into a running VM. */
+import { MIB } from "../units.ts";
 import type { Spares } from "../vm/spares.ts";
 import type { DiskStack, Vm, VmSpec } from "../vm/vm.ts";
-import { blobsOf, type Disk, type Loadable, type Manifest, type Memory } from "./manifest.ts";
-import { allDone, MIB, mappedMemory } from "./save.ts";
+import { blobsOf, type Loadable, type Manifest } from "./manifest.ts";
+import { allDone, mappedMemory } from "./save.ts";
 import type { States } from "./states.ts";
 
-export function specOf(states: States, { machine, base }: Pick<Memory, "machine" | "base">): VmSpec {
-  return { machine, memoryFile: states.blobs.path(base) };
+/** How many of the first disk's lowest layers come from its image. */
+function imageDepth({ disks }: Manifest): number {
+  const layers = disks[0]?.layers ?? [];
+  const firstOwn = layers.findIndex(({ shared }) => !shared);
+  return firstOwn < 0 ? layers.length : firstOwn;
+}
+
+export function specOf({ blobs }: States, state: Loadable): VmSpec {
+  const { machine, base } = state.memory;
+  const image = state.disks[0]?.layers.slice(0, imageDepth(state)) ?? [];
+  return { machine, memoryFile: blobs.path(base), imageLayers: image.map((layer) => blobs.path(layer)) };
 }
 
 export async function verifyState({ blobs }: States, state: Manifest): Promise<void> {
   await allDone(blobsOf(state).map((blob) => blobs.verify(blob)));
 }
 
-export function stacksOf(states: States, disks: readonly Disk[]): Promise<DiskStack[]> {
+function stacksOf(states: States, state: Manifest): Promise<DiskStack[]> {
   return Promise.all(
-    disks.map(async ({ layers, sizeGiB }) => ({
-      layers: layers.map((layer) => states.blobs.path(layer)),
+    state.disks.map(async ({ layers, sizeGiB }, disk) => ({
+      layers: layers.slice(disk === 0 ? imageDepth(state) : 0).map((layer) => states.blobs.path(layer)),
       blank: await states.blank(sizeGiB),
     })),
   );
@@ -24,12 +34,12 @@ export function stacksOf(states: States, disks: readonly Disk[]): Promise<DiskSt
 
 /** The guest's kernel runs when this returns. Its processes stay frozen if the state is clean. */
 export async function loadVm(states: States, spares: Spares, state: Loadable): Promise<Vm> {
-  const { memory, disks } = state;
+  const { memory } = state;
   const { blobs } = states;
   await allDone(blobsOf(state).map((blob) => blobs.bring(blob)));
-  const taking = spares.take(specOf(states, memory));
+  const taking = spares.take(specOf(states, state));
   const applyDelta = async (): Promise<Uint8Array> => {
-    const [vm] = await allDone([taking, blobs.verify(memory.delta)]);
+    const vm = await taking;
     const pool = memory.delta.size > 32 * MIB ? states.bulk : states.quick;
     const target = mappedMemory(vm, memory.machine.memoryMiB);
     // If the process has ended, that says more than a missing file in /proc does.
@@ -37,12 +47,12 @@ export async function loadVm(states: States, spares: Spares, state: Loadable): P
     return pool.run("applyDelta", blobs.path(memory.delta), memory.delta.size, target).catch(explain);
   };
   try {
-    // QEMU opens the layers while they are being checked, and nothing runs until they have been.
-    const [, devices, vm] = await allDone([
-      allDone(blobsOf(state).map((blob) => blob.id !== memory.delta.id && blobs.verify(blob))),
+    // The files are put in place while they are being checked, and nothing runs until they have been.
+    const [devices, vm] = await allDone([
       applyDelta(),
       taking,
-      stacksOf(states, disks).then(async (stacks) => (await taking).attachDisks(stacks)),
+      verifyState(states, state),
+      stacksOf(states, state).then(async (stacks) => (await taking).attachDisks(stacks)),
     ]);
     await vm.load(devices);
     return vm;

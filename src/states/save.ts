@@ -1,8 +1,10 @@
 /** Turns a stopped VM into a saved state. */
+
 import { appendFileSync, constants, linkSync, statSync } from "node:fs";
 import { copyFile, open, truncate, writeFile } from "node:fs/promises";
 import { setTimeout as sleep } from "node:timers/promises";
 import { crc32 } from "node:zlib";
+import { MIB } from "../units.ts";
 import type { VmDirectory } from "../vm/directory.ts";
 import { BLANK_LAYER_BYTES } from "../vm/qemu-img.ts";
 import { topLayer, type Vm } from "../vm/vm.ts";
@@ -13,7 +15,6 @@ import { type Overlay, tableBytes } from "./memory-file.ts";
 import type { MappedMemory } from "./pages.ts";
 import type { States } from "./states.ts";
 
-export const MIB = 2 ** 20;
 /** More than this is written as a memory file at once, if that does not mean copying far more than changed. */
 const LARGE_DELTA_BYTES = 96 * MIB;
 

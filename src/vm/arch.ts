@@ -15,6 +15,9 @@ export interface ArchFacts {
   oDirectory: number;
 }
 
+/** An emulator translates afresh after every load, so the guest's kernel leaves out what it can. */
+const LEAN = "mitigations=off psi=0 hardened_usercopy=off randomize_kstack_offset=off lsm=landlock,yama";
+
 export const ARCHES: Record<Arch, ArchFacts> = {
   x64: {
     qemu: "qemu-system-x86_64",
@@ -24,8 +27,11 @@ export const ARCHES: Record<Arch, ArchFacts> = {
     // Both are x86-64-v2 or better, which current distributions and Python wheels assume.
     cpuModel: { kvm: "Haswell-v4", tcg: "Westmere-v1" },
     console: "ttyS0",
-    // An emulated TSC runs at the host's rate, which is measured once at boot and differs between hosts. The HPET's is fixed.
-    kernelArgs: { kvm: "no_timer_check", tcg: "no_timer_check clocksource=hpet tsc=reliable mitigations=off" },
+    kernelArgs: {
+      kvm: "no_timer_check",
+      // An emulated TSC runs at the host's rate, which is measured once at boot and differs between hosts. The HPET's is fixed.
+      tcg: `no_timer_check clocksource=hpet tsc=reliable ${LEAN}`,
+    },
     oDirectory: 0o200000,
   },
   arm64: {
@@ -36,7 +42,7 @@ export const ARCHES: Record<Arch, ArchFacts> = {
     // KVM on Arm runs no named model.
     cpuModel: { kvm: "host", tcg: "cortex-a72" },
     console: "ttyAMA0",
-    kernelArgs: { kvm: "", tcg: "mitigations=off" },
+    kernelArgs: { kvm: "", tcg: LEAN },
     oDirectory: 0o40000,
   },
 };

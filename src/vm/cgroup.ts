@@ -1,12 +1,13 @@
 /** Under root, a cgroup for each VM, so that one broken-into QEMU cannot take the host's memory, threads or cores. */
+
 import { existsSync, mkdirSync, readdirSync, readFileSync, rmdirSync, statSync, writeFileSync } from "node:fs";
 import { mkdir, rmdir, writeFile } from "node:fs/promises";
 import { dirname, join } from "node:path";
+import { MIB } from "../units.ts";
 import type { Machine } from "./machine.ts";
 
 const MOUNT = "/sys/fs/cgroup";
 const PREFIX = "torpor-";
-const MIB = 2 ** 20;
 /** Beyond the guest's memory: QEMU's heap, translated code, qcow2 tables, and writes on their way to the disk. */
 const OVERHEAD_MIB = 640;
 /** QEMU has a thread per vCPU and up to 64 for I/O, and aborts if it cannot make one. */

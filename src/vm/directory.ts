@@ -92,11 +92,16 @@ export class VmDirectory {
     if ((statSync(log, { throwIfNoEntry: false })?.size ?? 0) > MAX_LOG_BYTES) truncateSync(log);
   }
 
-  /** QEMU's last words. */
+  /** QEMU's last words, without the line that every start prints. */
   logTail(): string {
     try {
       const log = this.file("log");
-      return statSync(log).size > 2 ** 24 ? "" : readFileSync(log).subarray(-LOG_TAIL_BYTES).toString().trim();
+      if (statSync(log).size > 2 ** 24) return "";
+      return readFileSync(log)
+        .subarray(-LOG_TAIL_BYTES)
+        .toString()
+        .replace(/.*waiting for connection.*/, "")
+        .trim();
     } catch {
       return "";
     }

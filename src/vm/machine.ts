@@ -62,7 +62,8 @@ export function kernelArguments({ arch, accel }: Machine): string {
 
 /** Disks start as placeholders, so that a QEMU can be started before it is known whose it will be. */
 export function qemuArguments(machine: Machine, { name, boot }: { name: string; boot: boolean }): string[] {
-  const socket = (id: string): string => `socket,id=${id},path=${JAIL.writable}/${id},server=on,wait=off`;
+  const socket = (id: string, wait: "on" | "off"): string =>
+    `socket,id=${id},path=${JAIL.writable}/${id},server=on,wait=${wait}`;
   const memory = `size=${machine.memoryMiB}M,mem-path=${JAIL.readOnly}/memory,share=off,readonly=on,rom=off`;
   const options: string[][] = [
     ["-name", name],
@@ -77,7 +78,9 @@ export function qemuArguments(machine: Machine, { name, boot }: { name: string; 
     ["-global", "migration.send-configuration=off", "-global", "migration.store-global-state=off"],
     ["-action", "reboot=shutdown,shutdown=pause"],
     ["-chardev", "ringbuf,id=console,size=16384", "-serial", "chardev:console"],
-    ["-chardev", socket("channel"), "-chardev", socket("qmp"), "-mon", "chardev=qmp,mode=control"],
+    // If the channel were connected any later, the guest would be told of that first thing after every load.
+    ["-chardev", socket("channel", "on")],
+    ["-chardev", socket("qmp", "off"), "-mon", "chardev=qmp,mode=control"],
     ...Array.from({ length: machine.disks }, (_, i) => ["-blockdev", `null-co,node-name=none${i},read-zeroes=on`]),
     ...machine.devices.map((device) => ["-device", device]),
     boot
@@ -94,12 +97,12 @@ export function qemuArguments(machine: Machine, { name, boot }: { name: string; 
   return options.flat();
 }
 
-/** The `blockdev-add` arguments for a stack of qcow2 files, lowest first. No header's backing file is followed. */
-export function blockStack(layers: readonly string[], top: string, name: string): object {
-  let backing: object | null = null;
-  for (const filename of layers) {
-    backing = { driver: "qcow2", "read-only": true, file: { driver: "file", filename, locking: "off" }, backing };
-  }
-  const file = { driver: "file", filename: top, locking: "off" };
-  return { driver: "qcow2", "node-name": name, discard: "unmap", file, backing };
+/** The name of a block node that QEMU has, the options of one that it is to open, or none. */
+export type BlockNode = string | object | null;
+
+/** A qcow2 file over `backing`. The backing file that its header names is never followed. */
+export function layerNode(filename: string, backing: BlockNode, options: object): object {
+  // By default, loading a VM drops its files from the host's page cache, those that all VMs share too.
+  const file = { driver: "file", filename, locking: "off", "drop-cache": false };
+  return { driver: "qcow2", file, backing, ...options };
 }

@@ -6,7 +6,7 @@ const UNUSED_MS = 10 * 60_000;
 
 interface Spare {
   key: string;
-  memoryFile: string;
+  spec: VmSpec;
   vm: Promise<Vm | undefined>;
   expiry: NodeJS.Timeout;
 }
@@ -30,7 +30,7 @@ export class Spares {
 
   /** Makes sure that one is waiting, or on its way. If it cannot start, `take` finds out why. */
   prepare(spec: VmSpec): void {
-    this.keep(JSON.stringify(spec), spec.memoryFile, () => Vm.start(this.#root, spec));
+    this.keep(JSON.stringify(spec), spec, () => Vm.start(this.#root, spec));
   }
 
   async claim(key: string): Promise<Vm | undefined> {
@@ -41,13 +41,13 @@ export class Spares {
   }
 
   /** Calls `make` unless a VM is already kept under the key. */
-  keep(key: string, memoryFile: string, make: () => Promise<Vm>): void {
+  keep(key: string, spec: VmSpec, make: () => Promise<Vm>): void {
     if (this.#closed) return;
     const waiting = this.#spares.find((spare) => spare.key === key);
     if (waiting) this.#forget(waiting);
     const spare: Spare = {
       key,
-      memoryFile,
+      spec,
       vm: waiting?.vm ?? make().catch(() => undefined),
       expiry: setTimeout(() => this.#end(spare), UNUSED_MS).unref(),
     };
@@ -56,8 +56,10 @@ export class Spares {
   }
 
   /** Ends those that would keep a deleted file's bytes on the disk. */
-  dropUsersOf(memoryFile: string): void {
-    for (const spare of this.#spares) if (spare.memoryFile === memoryFile) this.#end(spare);
+  dropUsersOf(path: string): void {
+    for (const spare of this.#spares) {
+      if (spare.spec.memoryFile === path || spare.spec.imageLayers.includes(path)) this.#end(spare);
+    }
   }
 
   async close(): Promise<void> {

@@ -13,7 +13,7 @@ import { ARCHES } from "./arch.ts";
 import { joinCgroup } from "./cgroup.ts";
 import { VmDirectory } from "./directory.ts";
 import { installed, jailArguments } from "./jail.ts";
-import { blockStack, JAIL, type Machine, qemuArguments } from "./machine.ts";
+import { type BlockNode, JAIL, layerNode, type Machine, qemuArguments } from "./machine.ts";
 import { Process } from "./processes.ts";
 import { Qmp } from "./qmp.ts";
 
@@ -26,12 +26,14 @@ export interface VmSpec {
   machine: Machine;
   /** Mapped privately and never written. */
   memoryFile: string;
+  /** The lowest layers of the first disk, lowest first. They are opened at once, so they must be no sandbox's own. */
+  imageLayers: string[];
   /** Boots these at once, instead of waiting for a saved state. */
   boot?: { kernel: string; initramfs: string };
 }
 
 export interface DiskStack {
-  /** Immutable qcow2 files, lowest first. */
+  /** Immutable qcow2 files, lowest first, that lie above any of `imageLayers`. */
   layers: string[];
   /** An empty qcow2 image of the disk's size, which takes the VM's writes. */
   blank: Buffer;
@@ -51,6 +53,7 @@ export class Vm {
   readonly died: Promise<string>;
   readonly #qmp: Qmp;
   #firstChannel: Socket | undefined;
+  #image: BlockNode = null;
   #state: "running" | "stopped" | "dead" | "dismissed" = "running";
 
   private constructor(directory: VmDirectory, process: Process, qmp: Qmp) {
@@ -73,7 +76,7 @@ export class Vm {
     });
   }
 
-  static async start(root: string, { machine, memoryFile, boot }: VmSpec): Promise<Vm> {
+  static async start(root: string, { machine, memoryFile, imageLayers, boot }: VmSpec): Promise<Vm> {
     const directory = VmDirectory.create(join(root, newId("vm")));
     let qemu: Process | undefined;
     try {
@@ -82,16 +85,13 @@ export class Vm {
       for (let disk = 0; disk < machine.disks; disk++) directory.makeWritable(`disk${disk}`);
       // So that what a running guest syncs to its disk can be found after a power cut.
       [qemu] = await Promise.all([launch(directory, machine, boot !== undefined), syncPaths([directory.path, root])]);
-      await joinCgroup(directory.id, qemu.pid, machine);
-      const deadline = performance.now() + START_TIMEOUT_MS;
-      while (!statSync(join(directory.path, "rw", "qmp"), { throwIfNoEntry: false })) {
-        if (!qemu.alive || performance.now() > deadline) throw new Error("it ended or hung");
-        await sleep(2);
-      }
-      // The socket's name appears a moment before it listens.
-      const started = qemu;
-      const vm = await Vm.adopt(directory, started).catch(() => sleep(200).then(() => Vm.adopt(directory, started)));
-      vm.#firstChannel = await directory.connect("channel");
+      const [channel] = await Promise.all([
+        dial(directory, qemu, "channel"),
+        joinCgroup(directory.id, qemu.pid, machine),
+      ]);
+      const vm = await Vm.#greet(directory, qemu, await dial(directory, qemu, "qmp"));
+      vm.#firstChannel = channel;
+      await vm.#openImage(imageLayers);
       return vm;
     } catch (cause) {
       const said = directory.logTail();
@@ -105,7 +105,11 @@ export class Vm {
   static async adopt(directory: VmDirectory, process: Process): Promise<Vm> {
     // A node that was out of touch with its database may have left it stopped.
     process.kill("SIGCONT");
-    const qmp = new Qmp(await directory.connect("qmp"));
+    return Vm.#greet(directory, process, await directory.connect("qmp"));
+  }
+
+  static async #greet(directory: VmDirectory, process: Process, monitor: Socket): Promise<Vm> {
+    const qmp = new Qmp(monitor);
     await qmp.execute("qmp_capabilities");
     return new Vm(directory, process, qmp);
   }
@@ -128,8 +132,8 @@ export class Vm {
   async attachDisks(disks: readonly DiskStack[]): Promise<void> {
     const stacks = disks.map(({ layers, blank }, disk) => {
       writeFileSync(topLayer(this.directory, disk), blank, { flag: "r+" });
-      const shared = layers.map((layer, i) => this.directory.share(layer, `disk${disk}.${i}`));
-      return blockStack(shared, `${JAIL.writable}/disk${disk}`, `top${disk}`);
+      const below = this.#stack(`disk${disk}`, layers, disk === 0 ? this.#image : null);
+      return layerNode(`${JAIL.writable}/disk${disk}`, below, { "node-name": `top${disk}`, discard: "unmap" });
     });
     await Promise.all(
       stacks.flatMap((stack, disk) => [
@@ -212,6 +216,20 @@ export class Vm {
     await this.directory.remove();
   }
 
+  #stack(name: string, layers: readonly string[], bottom: BlockNode): BlockNode {
+    const files = layers.map((layer, i) => this.directory.share(layer, `${name}.${i}`));
+    return files.reduce((backing, file) => layerNode(file, backing, { "read-only": true }), bottom);
+  }
+
+  async #openImage(layers: readonly string[]): Promise<void> {
+    if (!layers.length) return;
+    await this.#qmp.execute("blockdev-add", {
+      ...(this.#stack("image", layers, null) as object),
+      "node-name": "image",
+    });
+    this.#image = "image";
+  }
+
   #retryIo(): void {
     if (this.#state === "running") this.continue().catch(() => {});
   }
@@ -219,6 +237,17 @@ export class Vm {
   async #whyHalted(): Promise<string> {
     const panic = /Kernel panic[\x20-\x7e]{0,200}/.exec(await this.consoleTail())?.[0];
     return panic ? `the guest crashed (${panic})` : "the guest shut down or rebooted";
+  }
+}
+
+/** Connects to a socket of a QEMU that is starting, as soon as that listens. */
+async function dial(directory: VmDirectory, qemu: Process, name: string): Promise<Socket> {
+  for (const deadline = performance.now() + START_TIMEOUT_MS; ; await sleep(1)) {
+    try {
+      return await directory.connect(name);
+    } catch (cause) {
+      if (!qemu.alive || performance.now() > deadline) throw new Error("it ended or hung", { cause });
+    }
   }
 }
 

@@ -64,7 +64,7 @@ describe("QEMU's jail", () => {
         .filter((path) => !others.includes(path))
         .sort(),
     ).toEqual([
-      ...["/vm/ro/disk0.0", "/vm/ro/disk0.1", "/vm/ro/memory"],
+      ...["/vm/ro/image.0", "/vm/ro/image.1", "/vm/ro/memory"],
       ...["/vm/rw/channel", "/vm/rw/devices", "/vm/rw/disk0", "/vm/rw/qmp"],
     ]);
     expect(readFileSync(`/proc/${pids[0]}/net/dev`, "utf8").match(/\w+(?=:)/g)).not.toContain("eth0");

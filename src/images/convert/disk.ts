@@ -3,12 +3,12 @@
 import { rename, rm } from "node:fs/promises";
 import { dirname, resolve } from "node:path";
 import { run } from "../../programs.ts";
+import { GIB } from "../../units.ts";
 import { inWorkspace, runJailed, type Workspace } from "./jail.ts";
 import { BLOCK_BYTES, measure, type Size } from "./size.ts";
 import { TREE, WITH_METADATA } from "./tree.ts";
 
 const RAW = "disk.raw";
-const GIB = 2 ** 30;
 const GROUP_BYTES = 128 * 2 ** 20;
 const BYTES_PER_INODE = 16384;
 const MAX_INODES_PER_GROUP = 32768;

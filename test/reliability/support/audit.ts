@@ -37,7 +37,7 @@ function jailedIn(home: string) {
 }
 
 function layersOf(folder: string) {
-  const names = readdirSync(folder).filter((name) => name.startsWith("disk0."));
+  const names = readdirSync(folder).filter((name) => name.startsWith("image."));
   return names.map((name) => statSync(join(folder, name)).ino).join();
 }
 
