@@ -13,12 +13,12 @@ import { syncPaths } from "../src/sync.ts";
 
 async function startGvisor(scratch: string): Promise<Subject> {
   const [bundle, directory] = [join(scratch, "bundle"), join(scratch, "checkpoint")];
-  for (const name of ["usr", "tmp"]) mkdirSync(join(bundle, "root", name), { recursive: true });
+  mkdirSync(join(bundle, "root", "usr"), { recursive: true });
   for (const name of ["bin", "lib", "lib64"]) symlinkSync(`usr/${name}`, join(bundle, "root", name));
-  const args = ["/bin/sh", "-c", 'mkfifo /tmp/ask /tmp/answer; exec /usr/bin/python3 -c "$0"', HOLDER];
+  const args = ["/bin/sh", "-c", 'mkfifo /dev/shm/ask /dev/shm/answer; exec /usr/bin/python3 -c "$0"', HOLDER];
   const mounts = [
     { destination: "/usr", type: "bind", source: "/usr", options: ["rbind", "ro"] },
-    { destination: "/tmp", type: "tmpfs", source: "tmpfs" },
+    { destination: "/dev/shm", type: "tmpfs", source: "tmpfs" },
   ];
   const process = { args, cwd: "/", env: ["PATH=/usr/bin"], user: { uid: 0, gid: 0 } };
   writeFileSync(
@@ -52,10 +52,15 @@ async function startGvisor(scratch: string): Promise<Subject> {
 }
 
 await withBench(7, async ({ torpor, blobs, scratch, runs }) => {
-  await using ours = subjectOf(await torpor.create(), blobs);
+  const sandbox = await torpor.create();
+  await using ours: Subject = {
+    ...subjectOf(sandbox, blobs),
+    // The same shell on both sides.
+    run: async (command) => (await sandbox.exec(["/bin/sh", "-c", command], { check: true })).stdout,
+  };
   await holdAndSave(ours);
   await using theirs = await startGvisor(scratch);
-  await theirs.run("until [ -p /tmp/answer ]; do sleep 0.1; done");
+  await theirs.run("until [ -p /dev/shm/answer ]; do sleep 0.1; done");
   await askHolder(theirs, "read");
   const routine = { runs, thenCommand: true };
   const before = async (): Promise<void> => rmSync(theirs.directory, { recursive: true, force: true });

@@ -43,7 +43,7 @@ async function report(ids: string[], count: number): Promise<void> {
   const list = await sampled(21, () => timed(() => served.get("sandboxes?limit=10"), 20));
   const wake = await sampled(ids.length, () => timed(() => served.resume(ids.pop() ?? "")));
   for (const { id } of (await served.get("sandboxes?status=running")).items) await served.pause(id);
-  await sleep(3000);
+  await sleep(15_000);
   const daemon = new Process(served.process.pid);
   const before = daemon.runnableMs();
   await sleep(10_000);
