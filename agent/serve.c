@@ -57,8 +57,20 @@ static void answer_at_once(const struct request *request) {
   wire_flush(channel);
 }
 
-void serve(int port, int child_signals) {
+// Returns false while no daemon is connected.
+static bool spin(int port) {
+  // What was ready before the save may not be afterwards.
+  watch_clear();
   channel = port;
+  bool connected = true;
+  while (spins && connected) {
+    spins--;
+    connected = wire_receive(port, answer_at_once);
+  }
+  return connected;
+}
+
+void serve(int port, int child_signals) {
   for (bool connected = true;;) {
     int timeout = -1;
     watch_clear();
@@ -74,14 +86,14 @@ void serve(int port, int child_signals) {
     struct signalfd_siginfo signal;
     if (ready(child_signals, POLLIN) && read(child_signals, &signal, sizeof signal) > 0) commands_reap();
     if (!connected || ready(port, POLLIN)) connected = wire_receive(port, dispatch);
+    if (spins && connected) {
+      wire_flush(port);
+      connected = spin(port);
+    }
     if (!quiet) {
       commands_serve();
       parked_serve();
     }
     wire_flush(port);
-    while (spins && connected) {
-      spins--;
-      connected = wire_receive(port, answer_at_once);
-    }
   }
 }
