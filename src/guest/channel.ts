@@ -2,10 +2,14 @@ import { randomBytes } from "node:crypto";
 import { setMaxListeners } from "node:events";
 import type { Duplex } from "node:stream";
 import { messageOf, TorporError } from "../errors.ts";
+import { MIB } from "../units.ts";
 import { encodeFrame, Op, PADDING, type Reply, ReplyParser, type Request } from "./wire.ts";
 
 /** Twice what an honest agent lets wait. */
 const MAX_PENDING = 65_536;
+
+/** More than all the connections of a sandbox have under way. An agent that answers without reading would pile up more. */
+export const MAX_UNREAD_BYTES = 256 * MIB;
 
 export interface SendOptions {
   /** Cancels a request that is waiting in the guest. */
@@ -98,8 +102,10 @@ export class Channel {
   async request(request: Request, { signal, passive, urgent }: SendOptions = {}): Promise<Reply> {
     this.ended.throwIfAborted();
     signal?.throwIfAborted();
-    if (this.#pending.size >= MAX_PENDING) {
-      this.close(new TorporError("guest_error", "The sandbox's agent has left too many requests unanswered."));
+    if (this.#pending.size >= MAX_PENDING || (this.#socket?.writableLength ?? 0) > MAX_UNREAD_BYTES) {
+      this.close(
+        new TorporError("guest_error", "The sandbox's agent has left too many requests unread or unanswered."),
+      );
       this.ended.throwIfAborted();
     }
     const id = this.#nextId;

@@ -40,8 +40,8 @@ function tlsClaim(bytes: Buffer): Claim {
 function httpClaim(text: string): Claim {
   if (!/^[A-Z-]+ \/\S* HTTP\/1\.[01]\r?\n/.test(text)) return undefined;
   const end = text.search(/\n\r?\n/);
-  const host = /\nhost:[ \t]*([^\s:]*)[^\n]*\n/i.exec(end < 0 ? text : text.slice(0, end + 1));
-  return host ? host[1] : end < 0 ? UNFINISHED : undefined;
+  const host = /\nhost:([^\n]*)\n/i.exec(end < 0 ? text : text.slice(0, end + 1));
+  return host ? host[1]?.trim().split(/[\s:]/, 1)[0] : end < 0 ? UNFINISHED : undefined;
 }
 
 export function claimedName(bytes: Buffer): Claim {

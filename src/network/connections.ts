@@ -18,7 +18,10 @@ const ABANDONED_MS = 60_000;
 
 /** A reset, so that the far end does not take what it got for the whole, unless it is the whole. */
 function drop(outer: Socket): void {
-  if (outer.connecting || outer.destroyed || (outer.writableEnded && outer.writableLength === 0)) outer.destroy();
+  const isWhole = outer.writableEnded && outer.writableLength === 0;
+  if (outer.destroyed || isWhole) outer.destroy();
+  // The kernel may have finished the handshake, of which Node hears later in this turn.
+  else if (outer.connecting) setImmediate(() => (outer.connecting ? outer.destroy() : drop(outer)));
   else outer.resetAndDestroy();
 }
 
@@ -129,6 +132,7 @@ export class Connections {
       else outer.setTimeout(LAST_BYTES_MS);
     });
     outer.once("connect", () => {
+      if (inner.destroyed) return;
       outer.setTimeout(0).setKeepAlive(true, KEEP_ALIVE_MS);
       // The host lists no address of an interface that is down, yet answers on it.
       const isOwn = canonical(outer.localAddress ?? host) === host && !this.#gate.addresses.isOpened(host);

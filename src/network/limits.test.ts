@@ -8,7 +8,7 @@ import { addressRule } from "./addresses.ts";
 import { Connections, MAX_CONNECTIONS } from "./connections.ts";
 import { DenialLimit, MAX_DENIALS_A_MINUTE } from "./denials.ts";
 import { Policy } from "./policy.ts";
-import { GuestResolver, MAX_LOOKUPS } from "./resolver.ts";
+import { GuestResolver, MAX_LOOKUPS, MAX_QUERY_BYTES } from "./resolver.ts";
 
 function gateWith(more = {}) {
   const denials = [];
@@ -78,6 +78,15 @@ test("however a query is damaged, only an allowed name goes upstream", async () 
   });
   await fc.assert(property, { seed: 5, numRuns: 2000 });
   expect([...asked]).toEqual(["a.test"]);
+});
+
+test("a query that is too long or claims many records is refused before it is decoded", async () => {
+  const resolver = new GuestResolver(gateWith());
+  const decode = vi.spyOn(packet, "decode");
+  const boastful = [6, 8, 10].map((at) => query("localhost").fill(255, at, at + 2));
+  for (const message of [...boastful, Buffer.concat([query("localhost")], MAX_QUERY_BYTES + 1)])
+    await expect(resolver.answer(message, "tcp")).rejects.toThrow("not a query");
+  expect(decode).not.toHaveBeenCalled();
 });
 
 test("denials are not repeated, stop at the limit, and are counted when they start again", () => {

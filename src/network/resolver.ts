@@ -13,6 +13,9 @@ export const MAX_LOOKUPS = 64;
 const MAX_ADDRESSES_EACH = 64;
 const PLAIN_UDP_BYTES = 512;
 const MAX_UDP_BYTES = 4096;
+export const MAX_QUERY_BYTES = 1024;
+/** EDNS and a signature. */
+const MAX_QUERY_RECORDS = 2;
 const OPCODE_BITS = 0x7800;
 const NOTHING: Outcome = { rcode: RCODE.OK, answers: [] };
 /** Programs give up on this at once, where they would retry after a refusal. */
@@ -41,6 +44,9 @@ export class GuestResolver {
 
   /** Throws if the message is not a query. */
   async answer(message: Buffer, transport: "udp" | "tcp"): Promise<Buffer> {
+    // After a record that overruns, dns-packet decodes from byte 0 again for each record that the header claims.
+    const records = message.readUInt16BE(6) + message.readUInt16BE(8) + message.readUInt16BE(10);
+    if (records > MAX_QUERY_RECORDS || message.length > MAX_QUERY_BYTES) throw new Error("not a query");
     const { id, type, flags = 0, questions = [], additionals = [] } = packet.decode(message);
     const [question] = questions;
     if (type !== "query" || !question) throw new Error("not a query");

@@ -9,13 +9,12 @@ import { canonical } from "./addresses.ts";
 import { Connections } from "./connections.ts";
 import type { Gate } from "./gate.ts";
 import { NETWORK_FD } from "./guest-side.ts";
-import { GuestResolver, MAX_LOOKUPS } from "./resolver.ts";
+import { GuestResolver, MAX_LOOKUPS, MAX_QUERY_BYTES } from "./resolver.ts";
 
 const SOCK_CLOEXEC = 0o2000000;
 const MSG_PEEK = 2;
 const SOCKADDR_IN_BYTES = 16;
 const SOCKADDR_IN6_BYTES = 28;
-const MAX_QUERY_BYTES = 1024;
 const MAX_ACCEPTS = 32;
 /** Root in the guest can break the sockets, and must not make the daemon spin. */
 const RETRY_MS = 1000;
