@@ -24,11 +24,9 @@ export async function forward(login: Login, host: string, port: number, accept: 
   const link = new Link(channel, socket, closed.signal);
   socket.once("close", drop);
 
-  const sending = (async () => {
-    await pipeline(link.input, server);
-    // A client that has ended its side may be waiting for the answer.
-    server.wake();
-  })();
+  // A client that has ended its side may be waiting for the answer.
+  channel.once("end", () => server.wake());
+  const sending = pipeline(link.input, server);
   // What the client sent before it closed is still delivered.
   channel.once("close", () => sending.then(drop, drop));
   const receiving = (async () => {

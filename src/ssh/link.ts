@@ -1,9 +1,12 @@
 /** One SSH channel, with the back-pressure and the ending that ssh2's own streams lack. */
+
 import { once } from "node:events";
 import type { Duplex } from "node:stream";
+import { setTimeout as sleep } from "node:timers/promises";
 import type { ServerChannel } from "ssh2";
 import { unlessAborted } from "../deadline.ts";
 import type { Exit } from "../schema/commands.ts";
+import { isExchangingKeys } from "./backlog.ts";
 
 /** The signals that the protocol has a name for. */
 const NAMED_SIGNAL = /^SIG(ABRT|ALRM|FPE|HUP|ILL|INT|KILL|PIPE|QUIT|SEGV|TERM|USR1|USR2)$/;
@@ -34,6 +37,7 @@ export class Link {
     Object.assign(this.#channel, { _chunk: undefined, _chunkcb: undefined });
     // A client can offer gigabytes of window and then not read its socket.
     if (this.#socket.writableNeedDrain) await once(this.#socket, "drain", { signal });
+    while (isExchangingKeys(this.#channel)) await sleep(10, undefined, { signal });
   }
 
   /** The client can still send. */

@@ -1,4 +1,5 @@
 /** The SSH server. It runs in the daemon, so an image needs none, and a keep-alive never reaches the sandbox. */
+
 import { addAbortListener } from "node:events";
 import type { Socket } from "node:net";
 import ssh2, { type Connection as Client, type ServerConfig } from "ssh2";
@@ -6,6 +7,7 @@ import { addConnection } from "../ports/connections.ts";
 import { cut } from "../ports/splice.ts";
 import type { Core } from "../sandboxes/core.ts";
 import { use } from "../sandboxes/use.ts";
+import { boundReplies } from "./backlog.ts";
 import { forward } from "./forward.ts";
 import { hostKey } from "./host-key.ts";
 import { DEFAULT_USER, type Login } from "./login.ts";
@@ -26,6 +28,7 @@ const CONFIG = {
 } satisfies Partial<ServerConfig>;
 
 function serveClient(client: Client, login: Login): void {
+  boundReplies(client, login.socket);
   client.on("error", () => login.socket.destroySoon());
   // The API key has already decided who may connect, so the name only chooses the user in the guest.
   client.on("authentication", (attempt) => {

@@ -45,7 +45,7 @@ async function scripted() {
   onTestFinished(() => sock.destroy());
   await once(client, "ready");
   const call = (method, ...args) => promisify(client[method]).call(client, ...args);
-  return { sock, call };
+  return { client, sock, call };
 }
 
 async function suspend() {
@@ -205,8 +205,35 @@ describe("connections", () => {
     const through = (name, bytes) => buffer(connect({ path: local(name), allowHalfOpen: true }).end(bytes));
     const bytes = randomBytes(3 * MIB);
     expect((await through("echo", bytes)).equals(Buffer.concat([bytes, Buffer.from("bye")]))).toBe(true);
-    for (const name of ["closed", "elsewhere"]) expect(await through(name, "")).toHaveLength(0);
+    for (const name of ["closed", "elsewhere"]) expect(await buffer(connect(local(name)))).toHaveLength(0);
     await client.shows(/open failed.*open failed/s, "stderr");
+  });
+
+  test("the end of a forward's input wakes the sandbox for the answer", async () => {
+    const client = started("-W", "localhost:9000", id);
+    client.child.stdin.write("hello ");
+    await client.shows(/hello/);
+    await suspend();
+    expect((await client.finish()).stdout).toBe("hello bye");
+  });
+
+  test("output survives key exchanges, and waits for one that is never finished", async () => {
+    const { bytes } = await ssh("-o", "RekeyLimit=1M", id, `head -c ${8 * MIB} /dev/zero`);
+    expect(bytes).toHaveLength(8 * MIB);
+
+    const { client, sock, call } = await scripted();
+    const channel = await call("exec", "read; exec yes");
+    client._protocol.channelWindowAdjust(channel.outgoing.id, 2 ** 31);
+    channel.write("\n");
+    sock.removeAllListeners("data").resume();
+    client._protocol.rekey();
+    const written = async () => Number(await daemon.sh(id, "sed -n 's/wchar: //p' /proc/$(pgrep -x yes)/io; true"));
+    const stalledAt = await until(async () => {
+      const before = await written();
+      await sleep(500);
+      return (await written()) === before && before;
+    });
+    expect(stalledAt).toBeLessThan(64 * MIB);
   });
 
   test("a shell can be the first contact, sleeps through keep-alives, and wakes on a keystroke", async () => {
