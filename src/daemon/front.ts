@@ -29,9 +29,10 @@ export function addresseeOf(request: IncomingMessage): PortAddress | undefined {
 
 export function createFront(core: Core, adminKey: string, api: RequestListener): Server {
   async function servePort({ id, port }: PortAddress, request: IncomingMessage, response: ServerResponse) {
-    const row =
-      core.live.get(id)?.row ??
-      (await core.store.db.selectFrom("sandboxes").selectAll().where("id", "=", id).executeTakeFirst());
+    const live = core.live.get(id);
+    const row = live?.vm
+      ? live.row
+      : await core.store.db.selectFrom("sandboxes").selectAll().where("id", "=", id).executeTakeFirst();
     if (!row) throw notOpen(id, port);
     const credentials = await takeCredentials(core, adminKey, row, request);
     const opened = findPort(row, port);
@@ -71,7 +72,9 @@ export function createFront(core: Core, adminKey: string, api: RequestListener):
 
   // Uploads and commands take as long as they take. Idle connections outlast those of clients, so none is cut mid-reuse.
   const patience = { requestTimeout: 0, headersTimeout: 60_000, keepAliveTimeout: 120_000 };
-  const server = createServer({ ...patience, maxHeaderSize: MAX_HEADER_BYTES }, serve);
+  // A client that vanishes in the middle of a request would otherwise keep its sandbox awake for ever.
+  const probes = { keepAlive: true, keepAliveInitialDelay: 60_000 };
+  const server = createServer({ ...patience, ...probes, maxHeaderSize: MAX_HEADER_BYTES }, serve);
   acceptUpgrades(server, serve, core.stopping);
   return server;
 }

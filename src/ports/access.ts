@@ -55,7 +55,7 @@ async function takeKeys(core: Core, adminKey: string, row: SandboxRow, headers: 
 function isFromElsewhere(headers: IncomingHttpHeaders, id: string): boolean {
   const site = headers["sec-fetch-site"];
   if (site === "same-origin" || site === "none") return false;
-  if (!headers.origin && (!site || headers["sec-fetch-mode"] === "navigate")) return false;
+  if (!headers.origin && (!site || headers["sec-fetch-dest"] === "document")) return false;
   const source = headers.origin ?? headers.referer ?? "";
   const domainOf = (host = ""): string => host.toLowerCase().replace(/^\d+/, "");
   const from = URL.parse(source)?.host;

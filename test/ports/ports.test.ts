@@ -102,6 +102,9 @@ describe("access", () => {
     expect((await from({ origin: origin.replace("8000-", "3000-") })).status).toBe(200);
     const sibling = origin.replace(shared.id, `sbx${"a".repeat(16)}`);
     expect((await from({ origin: sibling })).status).toBe(401);
+    const opened = { referer: sibling, "sec-fetch-site": "same-site", "sec-fetch-mode": "navigate" };
+    expect((await from({ ...opened, "sec-fetch-dest": "document" })).status).toBe(200);
+    expect((await from({ ...opened, "sec-fetch-dest": "iframe" })).status).toBe(401);
     expect((await from({ referer: sibling, "sec-fetch-site": "same-site", "sec-fetch-mode": "no-cors" })).status).toBe(
       401,
     );
