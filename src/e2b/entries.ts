@@ -1,4 +1,5 @@
 /** Files as E2B describes them, with their owners' names and the metadata kept in their extended attributes. */
+
 import type { IncomingHttpHeaders } from "node:http";
 import { z } from "zod";
 import { TorporError } from "../errors.ts";
@@ -6,12 +7,14 @@ import { type Batch, Out } from "../guest/batch.ts";
 import { type Files, inBatches } from "../guest/files.ts";
 import { readUsers } from "../guest/users.ts";
 import type { FileEntry } from "../schema/files.ts";
+import { MIB } from "../units.ts";
 
 const HEADER = "x-metadata-";
 const ATTRIBUTE = "user.e2b.";
 /** ext4 keeps a file's attributes in one block, with a header for the block and one for each. */
 const BLOCK_BYTES = 4096;
 const MAX_METADATA_BYTES = 4000;
+const MAX_LISTED_METADATA_BYTES = 32 * MIB;
 const BYTES_PER_KEY = 28;
 const MAX_KEY_BYTES = 255 - ATTRIBUTE.length;
 const TYPES = { file: "FILE", directory: "DIRECTORY", symlink: "SYMLINK", other: "UNSPECIFIED" };
@@ -53,7 +56,8 @@ export function writeMetadata(batch: Batch, fd: number, metadata: Metadata): voi
     batch.call("fsetxattr", [fd, ATTRIBUTE + key, value, Buffer.byteLength(value), 0]);
 }
 
-async function readMetadata(files: Files, paths: string[]): Promise<Metadata[]> {
+/** `budget` is shared by all the calls for one listing. */
+async function readMetadata(files: Files, paths: string[], budget: { bytes: number }): Promise<Metadata[]> {
   const read = (calls: string[][], name: "llistxattr" | "lgetxattr") =>
     files.run("read metadata", (batch) =>
       calls.map((args) =>
@@ -75,6 +79,8 @@ async function readMetadata(files: Files, paths: string[]): Promise<Metadata[]> 
       "lgetxattr",
     );
     some.forEach(({ file, name }, i) => {
+      budget.bytes -= BYTES_PER_KEY + name.length + (values[i]?.output.length ?? 0);
+      if (budget.bytes < 0) throw new TorporError("too_large", "These files have over 32 MiB of metadata. List fewer.");
       if (values[i]?.ok) (found[file] as Metadata)[name.slice(ATTRIBUTE.length)] = values[i].output.toString();
     });
   }
@@ -90,7 +96,9 @@ export async function presentEntries(files: Files, entries: FileEntry[]): Promis
   const namesOf = (table: string[][]) => new Map(table.map(([name, , id]) => [Number(id), name] as const).reverse());
   const [users, groups] = [namesOf(passwd), namesOf(group)];
   const metadata: Metadata[] = [];
-  for (const paths of inBatches(entries.map(({ path }) => path))) metadata.push(...(await readMetadata(files, paths)));
+  const budget = { bytes: MAX_LISTED_METADATA_BYTES };
+  for (const paths of inBatches(entries.map(({ path }) => path)))
+    metadata.push(...(await readMetadata(files, paths, budget)));
   return entries.map((entry, i) => ({
     name: entry.name,
     path: entry.path,

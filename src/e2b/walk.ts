@@ -3,7 +3,7 @@ import type { Files } from "../guest/files.ts";
 import { isErrno } from "../guest/linux.ts";
 import type { FileEntry } from "../schema/files.ts";
 
-const MAX_ENTRIES = 100_000;
+export const MAX_ENTRIES = 100_000;
 
 /** Something that was just seen has been removed or replaced since. */
 export function unlessVanished(error: unknown): undefined {
@@ -18,11 +18,15 @@ export async function walk(
   visit?: (directory: string) => Promise<void>,
 ): Promise<FileEntry[]> {
   const found: FileEntry[] = [];
+  let listed = 0;
   async function descend(directory: string, levels: number): Promise<void> {
     await visit?.(directory);
-    for (const entry of (await files.list(directory, { limit: MAX_ENTRIES + 1 })).items) {
-      if (found.push(entry) > MAX_ENTRIES)
-        throw new TorporError("too_large", `${root} has more than ${MAX_ENTRIES} entries. Choose less of it.`);
+    const { items } = await files.list(directory, { limit: MAX_ENTRIES + 1 - listed });
+    listed += items.length;
+    if (listed > MAX_ENTRIES)
+      throw new TorporError("too_large", `${root} has more than ${MAX_ENTRIES} entries. Choose less of it.`);
+    for (const entry of items) {
+      found.push(entry);
       if (entry.type === "directory" && levels > 1) await descend(entry.path, levels - 1).catch(unlessVanished);
     }
   }

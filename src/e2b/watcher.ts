@@ -4,7 +4,7 @@ import { TorporError } from "../errors.ts";
 import { Out } from "../guest/batch.ts";
 import type { Files } from "../guest/files.ts";
 import { GuestError, malformed, O, POLL } from "../guest/linux.ts";
-import { unlessVanished, walk } from "./walk.ts";
+import { MAX_ENTRIES, unlessVanished, walk } from "./walk.ts";
 
 const IN = {
   MODIFY: 0x2,
@@ -110,14 +110,20 @@ export class Watcher implements Disposable {
       (batch) => batch.call("read", [this.#fd, new Out(READ_BYTES, { sized: true }), READ_BYTES], { optional: true }),
       { passive: true, signal: this.files.signal, ...(wait && { when: { fd: this.#fd, events: POLL.IN } }) },
     );
-    const changes: Change[][] = [];
-    for (const notice of parseNotices(output)) changes.push(await this.#follow(notice));
-    return changes.flat();
+    const changes: Change[] = [];
+    for (const notice of parseNotices(output)) {
+      for (const change of await this.#follow(notice)) changes.push(change);
+      if (changes.length > 2 * MAX_ENTRIES) throw this.#overrun();
+    }
+    return changes;
+  }
+
+  #overrun(): TorporError {
+    return new TorporError("conflict", `Changes in ${this.root} came faster than they were read.`);
   }
 
   async #follow({ watch, mask, cookie, name }: Notice): Promise<Change[]> {
-    if (mask & IN.OVERFLOW)
-      throw new TorporError("conflict", `Changes in ${this.root} came faster than they were read.`);
+    if (mask & IN.OVERFLOW) throw this.#overrun();
     if (mask & IN.IGNORED) this.#directories.delete(watch);
     if (mask & IN.MOVED_FROM && DRAFT.test(name)) this.#uploadCookie = cookie;
     const directory = this.#directories.get(watch);
