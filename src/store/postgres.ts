@@ -1,13 +1,14 @@
+import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Kysely, PostgresDialect, type PostgresPool, sql } from "kysely";
 import pg from "pg";
 import { messageOf, TorporError } from "../errors.ts";
 import { migrate } from "./migrations.ts";
-import { type Store, type Tx, transact } from "./store.ts";
+import { putValue, readValue, type Store, type Tx, transact } from "./store.ts";
 import type { Tables } from "./tables.ts";
 
 /** Taken by every write, so that writes are serial as in SQLite and events commit in the order of their ids. */
-const WRITE_LOCK = 0x746f7270;
+const LOCK = sql`select pg_advisory_xact_lock(${0x746f7270})`;
 const CONNECT_MS = 3000;
 const QUERY_MS = 15_000;
 /** How long a read waits for a database that is restarting. A write waits for as long as it takes. */
@@ -84,24 +85,26 @@ export async function openPostgres(url: string, stopping: AbortSignal): Promise<
     }
   }
 
-  /** What a VM does next depends on whether its pause was committed, so that is never guessed. */
-  async function wasCommitted(id: string): Promise<boolean> {
-    const ask = sql<{ status: string }>`select pg_xact_status(${id}::xid8) as status`;
-    const status = (await throughOutages(() => ask.execute(db))).rows[0]?.status;
-    return status === "in progress" ? sleep(100).then(() => wasCommitted(id)) : status === "committed";
-  }
-
+  /**
+   * What a VM does next depends on whether its pause was committed, so that is never guessed. Each write leaves a
+   * receipt, since PostgreSQL may give a transaction's id to another after a crash.
+   */
   function attempt<T>(work: (tx: Tx) => Promise<T>): Promise<T> {
-    let id = "";
+    const [fence, receipt] = [lease, randomUUID()];
+    const key = `write:${fence?.id}`;
     const locked = async (tx: Tx): Promise<T> => {
-      const lock = sql<{ id: string }>`select pg_advisory_xact_lock(${WRITE_LOCK}), pg_current_xact_id()::text as id`;
-      id = (await lock.execute(tx)).rows[0]?.id ?? "";
-      const node =
-        lease && (await tx.selectFrom("nodes").select("epoch").where("id", "=", lease.id).executeTakeFirst());
-      if (node?.epoch !== lease?.epoch) throw new TorporError("unavailable", "This node has lost its lease.");
+      await LOCK.execute(tx);
+      if (!fence) return work(tx);
+      const node = await tx.selectFrom("nodes").select("epoch").where("id", "=", fence.id).executeTakeFirst();
+      if (node?.epoch !== fence.epoch) throw new TorporError("unavailable", "This node has lost its lease.");
+      await putValue(tx, key, receipt);
       return work(tx);
     };
-    return transact(db, locked, () => wasCommitted(id));
+    // The lock waits for a commit that is still under way. The writes before the fence are harmless to repeat.
+    const lastReceipt = (tx: Tx): Promise<string | undefined> => LOCK.execute(tx).then(() => readValue(tx, key));
+    const wasCommitted = async (): Promise<boolean> =>
+      fence !== undefined && (await throughOutages(() => db.transaction().execute(lastReceipt))) === receipt;
+    return transact(db, locked, wasCommitted);
   }
 
   const store: Store = {

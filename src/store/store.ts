@@ -49,12 +49,21 @@ export async function transact<T>(
   return done?.result as T;
 }
 
+export async function readValue(db: Db, key: string): Promise<string | undefined> {
+  return (await db.selectFrom("meta").select("value").where("key", "=", key).executeTakeFirst())?.value;
+}
+
+export async function putValue(tx: Tx, key: string, value: string): Promise<void> {
+  const insert = tx.insertInto("meta").values({ key, value });
+  await insert.onConflict((conflict) => conflict.column("key").doUpdateSet({ value })).execute();
+}
+
 /** A value that is made once and then shared by all who use the database. */
 export function sharedValue(store: Store, key: string, make: () => string): Promise<string> {
   return store.write(async (tx) => {
-    const found = await tx.selectFrom("meta").select("value").where("key", "=", key).executeTakeFirst();
-    const value = found?.value ?? make();
-    if (!found) await tx.insertInto("meta").values({ key, value }).execute();
+    const found = await readValue(tx, key);
+    const value = found ?? make();
+    if (found === undefined) await putValue(tx, key, value);
     return value;
   });
 }
