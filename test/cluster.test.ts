@@ -2,9 +2,10 @@ import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { existsSync, readFileSync } from "node:fs";
 import { get } from "node:http";
+import { connect } from "node:net";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
-import { PutObjectCommand } from "@aws-sdk/client-s3";
+import { DeleteObjectCommand, PutObjectCommand } from "@aws-sdk/client-s3";
 import { afterAll, afterEach, beforeAll, describe, expect, onTestFinished, test } from "vitest";
 import { run } from "../src/programs.ts";
 import { until } from "./support/api.ts";
@@ -91,6 +92,14 @@ describe("three nodes", () => {
         })
       ).status,
     ).toBe(404);
+    // Another node does not sign a stranger's request for a file, nor pass on a header that Node would throw at.
+    const statusOf = async (path, headers) =>
+      (await once(get(b.url + path, { headers }), "response"))[0].resume().statusCode;
+    expect(await statusOf(`/link/blobs/${base.id}/0`, { "e2b-sandbox-id": id })).toBe(404);
+    const raw = connect(Number(new URL(b.url).port), "127.0.0.1");
+    raw.write(`GET /v1/sandboxes/${id}/commands HTTP/1.1\r\nhost: b\r\ntrailer: x\r\n\r\n`);
+    expect(String(await once(raw, "data"))).toMatch(/^HTTP\/1.1 401/);
+    raw.destroy();
     expect(await c.pause(id).then(() => b.resume(id))).toMatchObject({ status: "RUNNING", nodeId: a.id });
   });
 
@@ -214,6 +223,66 @@ describe("three nodes", () => {
     expect((await a.reaches(tireless, "RUNNING")).nodeId).not.toBe(b.id);
     expect((await b.post("sandboxes")).nodeId).not.toBe(b.id);
     await a.post(`nodes/${b.id}/undrain`);
+  });
+
+  test("a sandbox that comes back from another node does not get its old session", async () => {
+    const id = await counting(b);
+    const terminal = await b.background(id, "cat", { pty: { cols: 80, rows: 24 } });
+    const watching = b.events("GET", `sandboxes/${id}/commands/${terminal.id}/output`);
+    await watching.next();
+    await until(async () => (await b.sandbox(id)).awakeBecause.length === 0);
+    for (const [from, to, expected] of [
+      [b, a, 2],
+      [a, b, 3],
+    ]) {
+      await a.post(`nodes/${from.id}/drain`);
+      expect([await count(to, id), (await a.sandbox(id)).nodeId]).toEqual([expected, to.id]);
+      await a.post(`nodes/${from.id}/undrain`);
+      await until(async () => (await to.sandbox(id)).awakeBecause.length === 0);
+    }
+    expect((await watching.next()).value).toMatchObject({ type: "error" });
+  });
+
+  test("a drain copies a state that was handed over before it reached S3", async () => {
+    const id = await counting(c);
+    cluster.setS3Reachable(false);
+    await c.pause(id);
+    // As a handover whose new owner has not fetched anything, and cannot.
+    await cluster.query(`update states set "nodeId" = 'elsewhere' where holder = $1`, id);
+    const { delta } = (await stateOf(id)).memory;
+    await expect(a.post(`nodes/${c.id}/drain`)).rejects.toMatchObject({ code: "unavailable" });
+    cluster.setS3Reachable(true);
+    await a.post(`nodes/${c.id}/drain`);
+    expect((await cluster.s3.keys()).filter((key) => key.startsWith(delta.id))).toHaveLength(1);
+    await a.post(`nodes/${c.id}/undrain`);
+  });
+
+  test("compaction never makes a state that is in S3 depend on a file that is not", async () => {
+    const id = await counting(a);
+    await a.sh(id, "head -c 24M /dev/urandom > /dev/shm/held");
+    await a.pause(id).then(() => replicated(id));
+    const before = await stateOf(id);
+    cluster.setS3Reachable(false);
+    // Enough forks that their delta is folded into a memory file.
+    const { items } = await a.post(`sandboxes/${id}/fork`, { count: 6 });
+    expect((await stateOf(items[0].id)).memory.base.id).not.toBe(before.memory.base.id);
+    expect([await stateOf(id), (await a.sandbox(id)).replicated]).toEqual([before, true]);
+  });
+
+  test("a copy that the bucket has lost is made again rather than trusted", async () => {
+    const id = await counting(b, { autoSuspendSecs: 0 });
+    await b.write(id, "file", "mine");
+    await b.pause(id).then(() => replicated(id));
+    // While it runs, its files are not evicted.
+    await b.resume(id);
+    const layer = (await stateOf(id)).disks[0].layers.at(-1);
+    const copies = async () => (await cluster.s3.keys()).filter((key) => key.startsWith(layer.id));
+    await cluster.s3.send(new DeleteObjectCommand({ Bucket: "torpor", Key: (await copies())[0] }));
+    await b.pause(id);
+    await until(() => !existsSync(join(b.home, "blobs", layer.id)));
+    expect(await copies()).toHaveLength(1);
+    await b.resume(id);
+    expect(await b.sh(id, "cat file")).toBe("mine");
   });
 
   test("a full node passes creates and resumes to one that has room", async () => {

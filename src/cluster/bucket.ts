@@ -1,5 +1,5 @@
 import type { Readable } from "node:stream";
-import { DeleteObjectCommand, GetObjectCommand, S3Client } from "@aws-sdk/client-s3";
+import { DeleteObjectCommand, GetObjectCommand, HeadObjectCommand, NotFound, S3Client } from "@aws-sdk/client-s3";
 import { Upload } from "@aws-sdk/lib-storage";
 
 /** With S3's 10,000 parts, this allows a file of over 1 TiB. */
@@ -8,12 +8,14 @@ const MIN_PART_BYTES = 8 * 2 ** 20;
 
 /** The bucket that TORPOR_S3_URL names, below any path that follows it there. */
 export class Bucket {
+  readonly place: string;
   readonly #client: S3Client;
   readonly #bucket: string;
   readonly #prefix: string[];
 
   constructor(url: string) {
     const { origin, pathname } = new URL(url);
+    this.place = origin + pathname;
     [this.#bucket = "", ...this.#prefix] = pathname.split("/").filter(Boolean).map(decodeURIComponent);
     // The package is pinned to a line that runs on this Node.
     process.env.AWS_SDK_JS_NODE_VERSION_SUPPORT_WARNING_DISABLED = "true";
@@ -47,6 +49,13 @@ export class Bucket {
 
   async get(key: string): Promise<Readable> {
     return (await this.#client.send(new GetObjectCommand(this.#object(key)))).Body as Readable;
+  }
+
+  has(key: string): Promise<boolean> {
+    return this.#client.send(new HeadObjectCommand(this.#object(key))).then(
+      () => true,
+      (error: unknown) => (error instanceof NotFound ? false : Promise.reject(error)),
+    );
   }
 
   async delete(key: string): Promise<void> {

@@ -11,7 +11,7 @@ import { keepLease } from "./lease.ts";
 import { Link } from "./link.ts";
 import { declareLost } from "./loss.ts";
 import { rehomeDue } from "./placement.ts";
-import { collectCopies, evictCold, replicate } from "./replicate.ts";
+import { adoptBucket, collectCopies, evictCold, replicate, upload } from "./replicate.ts";
 
 /** Lets a pause's answer go out first, and lets a quick resume and pause make the copy needless. */
 const COPY_DELAY_MS = 250;
@@ -49,7 +49,9 @@ async function loop(
 }
 
 function keepCopying(core: Core, bucket: Bucket, signal: AbortSignal): Promise<void> {
-  const copy = (): Promise<void> => core.queues.run("copies", () => replicate(core, bucket, signal));
+  const copy = (): Promise<void> =>
+    core.queues.run("copies", () => adoptBucket(core, bucket).then(() => replicate(core, bucket, signal)));
+  core.states.copyNow = (blob) => core.queues.run("copies", () => upload(core, bucket, blob, signal));
   core.finishCopies = () =>
     copy().catch((cause: unknown) => {
       throw new TorporError(
@@ -107,7 +109,7 @@ export async function startCluster(core: Core, adminKey: string): Promise<Cluste
     }
     if (++rounds % CLEAR_UP_EVERY) return;
     if (link) await core.states.collector.sweep();
-    if (bucket) await evictCold(core).then(() => collectCopies(core, bucket));
+    if (bucket) await evictCold(core, bucket).then(() => collectCopies(core, bucket));
   };
   const loops = [
     (link || bucket) && loop(core, "upkeep", signal, upkeep, () => sleep(UPKEEP_MS, undefined, { signal })),

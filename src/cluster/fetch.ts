@@ -2,25 +2,17 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { pipeline } from "node:stream/promises";
 import type { Core } from "../sandboxes/core.ts";
-import { pack, unpack } from "../states/copies.ts";
+import { copiesOf, pack, unpack } from "../states/copies.ts";
 import type { Blob } from "../states/manifest.ts";
 import type { Bucket } from "./bucket.ts";
 import type { Link } from "./link.ts";
 
-const BLOB_PATH = /^\/link\/blobs\/(blb[a-z0-9]{16})\/(\d+)$/;
+export const BLOB_PATH = /^\/link\/blobs\/(blb[a-z0-9]{16})\/(\d+)$/;
 
 /** Each place that may have the file, as a way to open it there. */
 async function* sources(core: Core, bucket: Bucket | undefined, link: Link | undefined, blob: Blob) {
   const { db } = core.store;
-  if (bucket) {
-    const copies = await db
-      .selectFrom("copies")
-      .select("key")
-      .where("blobId", "=", blob.id)
-      .where("complete", "=", 1)
-      .execute();
-    for (const { key } of copies) yield () => bucket.get(key);
-  }
+  if (bucket) for (const key of await copiesOf(db, blob.id)) yield () => bucket.get(key);
   if (!link) return;
   for (const peer of await db
     .selectFrom("nodes")

@@ -53,7 +53,9 @@ export class Link {
   ): http.ClientRequest {
     const base = new URL(peer.url ?? "");
     const protocol = base.protocol === "https:" ? "https:" : "http:";
-    const kept = Object.entries(headers).filter(([name]) => headers.upgrade || !HOP_BY_HOP.includes(name));
+    // Trailers are not passed on, and Node throws if they are announced for a message that cannot have any.
+    const dropped = ["trailer", ...(headers.upgrade ? [] : HOP_BY_HOP)];
+    const kept = Object.entries(headers).filter(([name]) => !dropped.includes(name));
     const request = (protocol === "https:" ? https : http).request(base, {
       ...{ method, path: url, agent: this.#agents[protocol], servername: base.hostname },
       headers: { ...Object.fromEntries(kept), [HEADER]: this.#sign(method, url, hops + 1, Date.now()) },

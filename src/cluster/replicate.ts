@@ -1,4 +1,5 @@
 /** Copies this node's saved states to S3 in the background, and clears away copies on either side. */
+
 import { randomBytes } from "node:crypto";
 import { statSync } from "node:fs";
 import { readdir } from "node:fs/promises";
@@ -7,9 +8,10 @@ import pLimit from "p-limit";
 import type { Core } from "../sandboxes/core.ts";
 import { diskShortage } from "../sandboxes/limits.ts";
 import { replicaHolder } from "../sandboxes/own-state.ts";
-import { NOT_COPIED, pack, whollyCopied } from "../states/copies.ts";
+import { copiesOf, NOT_COPIED, pack, whollyCopied } from "../states/copies.ts";
 import { type Blob, blobsOf } from "../states/manifest.ts";
 import { allDone } from "../states/save.ts";
+import { putValue, readValue } from "../store/store.ts";
 import type { Bucket } from "./bucket.ts";
 
 const BATCH = 200;
@@ -17,10 +19,9 @@ const BATCH = 200;
 const UNWANTED_MS = 10_000;
 const ABANDONED_UPLOAD_MS = 24 * 3_600_000;
 
-async function upload(core: Core, bucket: Bucket, blob: Blob, signal: AbortSignal): Promise<void> {
+export async function upload(core: Core, bucket: Bucket, blob: Blob, signal: AbortSignal): Promise<void> {
   const { store, states } = core;
-  const copies = store.db.selectFrom("copies").select("key").where("blobId", "=", blob.id).where("complete", "=", 1);
-  if (await copies.executeTakeFirst()) return;
+  if ((await copiesOf(store.db, blob.id)).length) return;
   await states.blobs.verify(blob);
   const key = `${blob.id}-${randomBytes(4).toString("hex")}`;
   // Written down first, so that what a crash leaves in the bucket can be found.
@@ -64,16 +65,17 @@ export async function replicate(core: Core, bucket: Bucket, signal: AbortSignal)
   const limit = pLimit(4);
   const failed = new Map<string, unknown>();
   for (let more = true; more && failed.size < 8; ) {
+    // A draining node may have the only copy of a state that it has already handed over.
+    const { draining } = core.node;
     const wanting = await core.store.db
       .selectFrom("blobRefs")
       .innerJoin("states", "states.holder", "blobRefs.holder")
       .select(({ fn }) => ["blobId", fn.min("states.holder").as("holder")])
-      .where("nodeId", "=", core.node.id)
+      .$if(!draining, (query) => query.where("nodeId", "=", core.node.id).limit(BATCH + failed.size))
       .where(NOT_COPIED)
       .groupBy("blobId")
-      .limit(BATCH + failed.size)
       .execute();
-    const untried = wanting.filter(({ blobId }) => !failed.has(blobId));
+    const untried = wanting.filter(({ blobId }) => !failed.has(blobId) && (!draining || core.states.blobs.has(blobId)));
     const copy = async ({ blobId, holder }: (typeof wanting)[number]): Promise<void> => {
       using lease = core.states.lease();
       const state = failed.size < 8 ? await lease.read(holder) : undefined;
@@ -123,8 +125,26 @@ export async function collectCopies({ store }: Core, bucket: Bucket): Promise<vo
   await store.write((tx) => tx.deleteFrom("copies").where("key", "in", keys).execute());
 }
 
+/** Whether the bucket really has a copy of a file that is on this node. One that it lacks is forgotten, and so made again. */
+async function confirmCopy(core: Core, bucket: Bucket, blobId: string): Promise<boolean> {
+  for (const key of await copiesOf(core.store.db, blobId)) {
+    if (await bucket.has(key)) return true;
+    await core.store.write((tx) => tx.deleteFrom("copies").where("key", "=", key).execute());
+    core.states.onPut();
+  }
+  return false;
+}
+
+/** The first time that this node uses a bucket, it looks there for the copies that the database lists. */
+export async function adoptBucket(core: Core, bucket: Bucket): Promise<void> {
+  const key = `bucket:${core.node.id}`;
+  if ((await readValue(core.store.db, key)) === bucket.place) return;
+  for (const id of await readdir(core.states.blobs.directory)) await confirmCopy(core, bucket, id);
+  await core.store.write((tx) => putValue(tx, key, bucket.place));
+}
+
 /** Drops local files that S3 has and no VM here uses: those unused for long, and the oldest while the disk is short. */
-export async function evictCold(core: Core): Promise<void> {
+export async function evictCold(core: Core, bucket: Bucket): Promise<void> {
   const { blobs, collector } = core.states;
   const { evictAfterSecs } = core.settings;
   if (evictAfterSecs === 0) return;
@@ -135,18 +155,13 @@ export async function evictCold(core: Core): Promise<void> {
   });
   for (const { id, usedAt } of files.sort((a, b) => a.usedAt - b.usedAt)) {
     if (Date.now() - usedAt < evictAfterSecs * 1000 && !diskShortage(core, 2 ** 30)) return;
-    const copied = await core.store.db
-      .selectFrom("copies")
-      .select("key")
-      .where("blobId", "=", id)
-      .where("complete", "=", 1)
-      .executeTakeFirst();
     const needed = await core.store.db
       .selectFrom("blobRefs")
       .innerJoin("sandboxes", "sandboxes.id", "blobRefs.holder")
       .select("holder")
       .where((row) => row.and({ blobId: id, nodeId: core.node.id, active: 1 }))
       .executeTakeFirst();
-    if (copied && !needed && statSync(blobs.path(id), { throwIfNoEntry: false })?.nlink === 1) collector.evict(id);
+    const copied = !needed && (await confirmCopy(core, bucket, id));
+    if (copied && statSync(blobs.path(id), { throwIfNoEntry: false })?.nlink === 1) collector.evict(id);
   }
 }

@@ -15,7 +15,7 @@ import { findSandbox } from "../sandboxes/find.ts";
 import { DEFAULT_SIZE } from "../sandboxes/origins.ts";
 import { findSaved } from "../sandboxes/saved.ts";
 import { fromJson, type SandboxRow } from "../store/tables.ts";
-import { serveBlob } from "./fetch.ts";
+import { BLOB_PATH, serveBlob } from "./fetch.ts";
 import type { Link, Peer } from "./link.ts";
 import { choose, hostOfState, type Need, ownerFor, readCandidates } from "./placement.ts";
 
@@ -56,6 +56,8 @@ async function destinationOf(routing: Routing, request: IncomingMessage): Promis
   const { core } = routing;
   if (!core.node.serving) throw new TorporError("unavailable", "This node is starting. Try again.");
   const url = request.url ?? "";
+  // Passing it on would sign it as this node's own request for a file.
+  if (BLOB_PATH.test(url)) return undefined;
   const port = addressOf(request.headers.host);
   // A port's host, or an E2B header or signature, says more than the path does.
   const addressee = port?.id ?? (await sandboxOfRequest(core, request));

@@ -56,7 +56,8 @@ export async function change(
   const row = { ...before, ...changes };
   afterCommit(tx, () => {
     const live = core.live.get(id);
-    if (live) live.row = row;
+    // A session from before the sandbox ran on another node keeps its old row, which is how a resume knows it.
+    if (live?.row.statusSince === before.statusSince) live.row = row;
   });
   if (happening) await recordEvent(core, tx, row, { ...happening, status });
   return row;

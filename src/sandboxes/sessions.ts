@@ -26,9 +26,8 @@ export function install(core: Core, row: SandboxRow, { vm, guest }: Running, sta
   if (isNewVm) core.signals.emit("vm", row.id, vm);
   prepareSpare(core, state);
   if (state.memory.machine.accel === "tcg") setTimeout(() => rehearseIfIdle(core, live, vm), REHEARSE_AFTER_MS).unref();
-  if (before === live) return;
   guest.defaults = defaultsOf(state.defaults, row);
-  core.signals.emit("session", live, guest);
+  if (before !== live) core.signals.emit("session", live, guest);
 }
 
 function rehearseIfIdle(core: Core, live: Live, vm: Vm): void {

@@ -36,8 +36,24 @@ export function worthFolding({ base, delta, carriedBytes }: Memory, loads = 0): 
   return delta.size > NEVER_FOLD_BYTES && carriedBytes >= 2 * base.bytes;
 }
 
+type Rewrite = (...change: Parameters<States["rewrite"]>) => Promise<unknown>;
+
+/** Also reaches the states that are wholly in S3, by copying the new files there. */
+function rewritingAll(states: States): Rewrite {
+  return async (blobId, added, edit) => {
+    if (await states.rewrite(blobId, added, edit)) return;
+    for (const blob of added) await states.copyNow(blob);
+    await states.rewrite(blobId, added, edit);
+  };
+}
+
 /** Gives the state, and every other with its delta, a memory file that has the delta's pages in it. */
-export async function fold(states: States, lease: Lease, state: Loadable): Promise<Loadable> {
+export async function fold(
+  states: States,
+  lease: Lease,
+  state: Loadable,
+  rewrite: Rewrite = states.rewrite.bind(states),
+): Promise<Loadable> {
   const old = state.memory;
   await verifyState(states, { ...state, disks: [] });
   const path = states.blobs.path(old.delta);
@@ -51,7 +67,7 @@ export async function fold(states: States, lease: Lease, state: Loadable): Promi
     finishDelta(states, lease.newBlob(), NO_PAGES, devices),
   ]);
   const memory = { ...old, base, delta, carriedBytes: 0 };
-  await states.rewrite(old.delta.id, (manifest) => ({ ...manifest, memory }));
+  await rewrite(old.delta.id, [base, delta], (manifest) => ({ ...manifest, memory }));
   return { ...state, memory };
 }
 
@@ -74,7 +90,10 @@ async function merge(states: States, lease: Lease, { sizeGiB }: Disk, run: Blob[
       ? { ...disk, layers: disk.layers.toSpliced(at, run.length, merged) }
       : disk;
   };
-  await states.rewrite(run.at(-1)?.id ?? "", (manifest) => ({ ...manifest, disks: manifest.disks.map(replace) }));
+  await rewritingAll(states)(run.at(-1)?.id ?? "", [merged], (manifest) => ({
+    ...manifest,
+    disks: manifest.disks.map(replace),
+  }));
 }
 
 function needsWork({ memory, disks }: Manifest): boolean {
@@ -130,6 +149,6 @@ export class Compactor {
       if (run.length) await merge(this.#states, lease, disk, run);
     }
     if (state?.memory && worthFolding(state.memory))
-      await fold(this.#states, lease, { ...state, memory: state.memory });
+      await fold(this.#states, lease, { ...state, memory: state.memory }, rewritingAll(this.#states));
   }
 }

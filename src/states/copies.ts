@@ -13,6 +13,17 @@ import { BLOCK_BYTES, filledBlocks, tableBytes, usedParts } from "./memory-file.
 export const NOT_COPIED: Expression<SqlBool> = sql`not exists (
   select 1 from "copies" where "copies"."blobId" = "blobRefs"."blobId" and "complete" = 1)`;
 
+/** The keys of a file's finished copies. */
+export async function copiesOf(db: Db, blobId: string): Promise<string[]> {
+  const rows = await db
+    .selectFrom("copies")
+    .select("key")
+    .where("blobId", "=", blobId)
+    .where("complete", "=", 1)
+    .execute();
+  return rows.map(({ key }) => key);
+}
+
 /** Those of the holders whose every file is in S3. */
 export async function whollyCopied(db: Db, holders: string[]): Promise<Set<string>> {
   if (holders.length === 0) return new Set();

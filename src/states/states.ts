@@ -6,7 +6,8 @@ import { afterCommit, type Db, type Store, type Tx } from "../store/store.ts";
 import { blankLayer } from "../vm/qemu-img.ts";
 import { Blobs } from "./blobs.ts";
 import { Collector, type Lease } from "./collector.ts";
-import { blobsOf, type Manifest, parseManifest } from "./manifest.ts";
+import { copiesOf, whollyCopied } from "./copies.ts";
+import { type Blob, blobsOf, type Manifest, parseManifest } from "./manifest.ts";
 import { Pool } from "./pool.ts";
 
 /** Who stands for a state. */
@@ -30,6 +31,8 @@ export class States {
   readonly hostPageBytes = Number(execFileSync("getconf", ["PAGESIZE"]));
   /** Called after each commit that stored a state. */
   onPut: () => void = () => {};
+  /** Copies a file to S3, if there is one. */
+  copyNow: (blob: Blob) => Promise<void> = async () => {};
   readonly #blanks = new LRUCache<number, Buffer>({
     max: 32,
     fetchMethod: async (sizeGiB) => {
@@ -90,8 +93,11 @@ export class States {
     await this.#unrefer(tx, holder, new Set());
   }
 
-  /** Changes how every state that names a file is stored, without changing what it means. */
-  rewrite(blobId: string, edit: (manifest: Manifest) => Manifest | undefined): Promise<void> {
+  /**
+   * Changes how every state that names a file is stored, without changing what it means. One that is wholly in S3 must
+   * stay so, and is left alone unless the `added` files are there too. Returns whether none was left.
+   */
+  rewrite(blobId: string, added: readonly Blob[], edit: (manifest: Manifest) => Manifest): Promise<boolean> {
     return this.store.write(async (tx) => {
       const rows = await tx
         .selectFrom("blobRefs")
@@ -101,10 +107,12 @@ export class States {
         // The new files are only here, and another node's states must not come to depend on this one.
         .where("nodeId", "=", this.nodeId)
         .execute();
+      const copies = await Promise.all(added.map(({ id }) => copiesOf(tx, id)));
+      const left = await whollyCopied(tx, copies.every((keys) => keys.length) ? [] : rows.map(({ holder }) => holder));
       for (const { manifest, ...holder } of rows) {
-        const edited = edit(parseManifest(manifest));
-        if (edited) await this.put(tx, holder, edited);
+        if (!left.has(holder.holder)) await this.put(tx, holder, edit(parseManifest(manifest)));
       }
+      return left.size === 0;
     });
   }
 
