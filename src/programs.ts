@@ -5,6 +5,7 @@ import { once } from "node:events";
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
+import { MIB } from "./units.ts";
 
 export interface RunOptions {
   cwd?: string;
@@ -20,6 +21,7 @@ export interface RunOptions {
   onLog?: (line: string) => void;
 }
 
+const MAX_OUTPUT_BYTES = 256 * MIB;
 const LOG_LINES_KEPT = 12;
 const LOG_LINE_CHARS = 1000;
 
@@ -51,18 +53,25 @@ export async function run(program: string, args: string[], options: RunOptions =
   // A program that stops reading explains itself by its exit status.
   stdin.on("error", () => {}).end(input);
   const output: Buffer[] = [];
+  let outputBytes = 0;
+  const kill = (): boolean => child.kill("SIGKILL");
+  const collect = (chunk: Buffer): void => {
+    outputBytes += chunk.length;
+    if (outputBytes <= MAX_OUTPUT_BYTES) output.push(chunk);
+    else stdout.destroy().once("close", kill);
+  };
   if (onOutput) createInterface(stdout).on("line", onOutput);
-  else stdout.on("data", (chunk: Buffer) => output.push(chunk));
+  else stdout.on("data", collect);
   const log: string[] = [];
   createInterface(stderr).on("line", (line) => {
     if (log.push(line.slice(0, LOG_LINE_CHARS)) > LOG_LINES_KEPT) log.shift();
     onLog?.(line);
   });
 
-  const kill = (): boolean => child.kill("SIGKILL");
   signal?.addEventListener("abort", kill);
   const [code, killedBy] = await once(child, "close").finally(() => signal?.removeEventListener("abort", kill));
   signal?.throwIfAborted();
+  if (outputBytes > MAX_OUTPUT_BYTES) throw new ProgramError(program, "stopped", "its output is over 256 MiB");
   if (code !== 0) throw new ProgramError(program, code ?? killedBy, log.join("\n"));
   return Buffer.concat(output);
 }

@@ -118,6 +118,15 @@ describe("in the background", () => {
     expect(await idsOf(daemon, `sandboxes/${id}/commands`)).toEqual([path.split("/").at(-1)]);
   });
 
+  test("input that commands leave unread is limited for each account, until they end", async () => {
+    const own = await daemon.create();
+    const deaf = () => daemon.background(own, "sleep 1d", { stdin: "x".repeat(15 * MIB) });
+    for (let held = 15; held <= 256; held += 15) await deaf();
+    await refused(deaf(), "limit_exceeded", "unread `stdin`");
+    await daemon.remove(own);
+    expect(await daemon.sh(id, "echo deaf", { stdin: "x".repeat(15 * MIB) })).toBe("deaf");
+  });
+
   test("stdin carries any bytes, until it is closed", async () => {
     const bytes = randomBytes(MIB);
     const path = await start("md5sum", { openStdin: true });

@@ -46,17 +46,33 @@ function streamCommand(
   return sendStream(reply, lines(), { type: "application/x-ndjson", signal, onError });
 }
 
+/** One growing buffer, since a guest may send its output a byte at a time. */
+class Collected {
+  #bytes = Buffer.alloc(0);
+  #length = 0;
+
+  add(data: Buffer): void {
+    const needed = this.#length + data.length;
+    if (needed > this.#bytes.length) this.#bytes = Buffer.concat([this.#bytes], Math.min(2 * needed, MAX_RESULT_BYTES));
+    this.#length += data.copy(this.#bytes, this.#length);
+  }
+
+  toString(): string {
+    return this.#bytes.toString("utf8", 0, this.#length);
+  }
+}
+
 async function collect(events: AsyncIterable<OutputEvent>): Promise<S.ExecResult> {
-  const output = { stdout: [] as Buffer[], stderr: [] as Buffer[] };
+  const output = { stdout: new Collected(), stderr: new Collected() };
   let [room, truncated] = [MAX_RESULT_BYTES, false];
   for await (const event of events) {
     if (event.type === "exit") {
-      const [stdout, stderr] = [Buffer.concat(output.stdout).toString(), Buffer.concat(output.stderr).toString()];
+      const [stdout, stderr] = [output.stdout.toString(), output.stderr.toString()];
       return { exitCode: event.exitCode, signal: event.signal, timedOut: event.timedOut, stdout, stderr, truncated };
     }
     truncated ||= event.type === "gap" || event.data.length > room;
     if (event.type === "gap" || room === 0) continue;
-    output[event.type].push(event.data.subarray(0, room));
+    output[event.type].add(event.data.subarray(0, room));
     room = Math.max(0, room - event.data.length);
   }
   throw new Error("The output ended without an exit.");
@@ -76,10 +92,13 @@ export function commandRoutes(app: App, core: Core): void {
 
   async function begin(request: InSandbox, spec: Launch): Promise<Use & { command: Described }> {
     const key = idempotencyKey(request);
-    const { id } = await sandboxOf(core, request);
+    const { id, accountId } = await sandboxOf(core, request);
     const awake = await use(core, id, "command");
     try {
-      return { ...awake, command: await launch(awake.guest, spec, key ? { sandboxId: id, key } : undefined) };
+      return {
+        ...awake,
+        command: await launch(awake.guest, accountId, spec, key ? { sandboxId: id, key } : undefined),
+      };
     } catch (error) {
       awake[Symbol.dispose]();
       throw error;

@@ -50,7 +50,7 @@ export interface CallOptions {
 export class Batch {
   readonly arch: Arch;
   readonly #calls: Buffer[] = [];
-  readonly #steps: { step: Step; name: Syscall }[] = [];
+  readonly #steps: { step: Step; name: Syscall; room: number }[] = [];
   readonly #data: Uint8Array[] = [];
   #dataBytes = 0;
   #outBytes = 0;
@@ -97,7 +97,7 @@ export class Batch {
     call[3] = resultArgs;
     const step = new Step(this.#calls.length);
     this.#calls.push(call);
-    this.#steps.push({ step, name });
+    this.#steps.push({ step, name, room: call.readUInt32LE(8) });
     return step;
   }
 
@@ -123,8 +123,8 @@ export class Batch {
   settle({ value: failed, body }: Reply, what: string): void {
     if (failed < -1) throw new GuestError(failed, what);
     let at = 0;
-    for (const { step } of this.#steps) {
-      if (at + OUTCOME_BYTES > body.length) throw malformed("result");
+    for (const { step, room } of this.#steps) {
+      if (at + OUTCOME_BYTES > body.length || body.readUInt32LE(at + 8) > room) throw malformed("result");
       step.result = Number(body.readBigInt64LE(at));
       const end = at + OUTCOME_BYTES + body.readUInt32LE(at + 8);
       step.output = body.subarray(at + OUTCOME_BYTES, end);

@@ -23,8 +23,13 @@ test("a listing gives every name's bytes, without . and ..", () => {
   fc.assert(fc.property(children, holds), seeded);
 });
 
-test("an empty name, a slash or an entry of no length is refused", () => {
-  for (const bytes of [entry({ name: "" }), entry({ name: "../x" }), entry({ name: "x" }).fill(0, 16, 18)]) {
+test("an empty or overlong name, a slash or an entry of no length is refused", () => {
+  for (const bytes of [
+    entry({ name: "" }),
+    entry({ name: "x".repeat(256) }),
+    entry({ name: "../x" }),
+    entry({ name: "x" }).fill(0, 16, 18),
+  ]) {
     expect(() => parseChildren(bytes)).toThrow("malformed");
   }
 });

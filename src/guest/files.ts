@@ -17,6 +17,7 @@ const LISTING_BYTES = 128 * 1024;
 /** As many full-length paths, or link targets, as fit in a frame. */
 const PER_BATCH = 56;
 const DT_DIR = 4;
+const NAME_BYTES = 255;
 const EEXIST = -17;
 
 interface Child {
@@ -30,8 +31,9 @@ export function parseChildren(listing: Buffer): Child[] {
   for (let at = 0; at < listing.length; ) {
     const next = at + 19 < listing.length ? at + listing.readUInt16LE(at + 16) : 0;
     const end = listing.indexOf(0, at + 19);
-    if (end <= at + 19 || end >= next) throw malformed("directory");
-    const name = listing.subarray(at + 19, end);
+    if (end <= at + 19 || end >= next || end > at + 19 + NAME_BYTES) throw malformed("directory");
+    // A copy, since a view would keep the whole reply.
+    const name = Buffer.from(listing.subarray(at + 19, end));
     // A client may join these names to a path of its own.
     if (name.includes("/")) throw malformed("directory");
     if (name.length > 2 || !/^\.\.?$/.test(name.toString()))

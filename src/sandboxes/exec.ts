@@ -1,4 +1,5 @@
 /** Starting a command for a caller, at most once however often the caller retries. */
+
 import { hash } from "node:crypto";
 import { LRUCache } from "lru-cache";
 import { hasCode, TorporError } from "../errors.ts";
@@ -6,8 +7,13 @@ import type { Described } from "../guest/command-wire.ts";
 import { type CommandSpec, closeInput, getCommand, startCommand, writeInput } from "../guest/commands.ts";
 import type { Guest } from "../guest/guest.ts";
 import { newId } from "../ids.ts";
+import { MIB } from "../units.ts";
 
 const PIPE_BYTES = 64 * 1024;
+/** For each account. What a command has not read of its `stdin` waits in the daemon. */
+export const MAX_UNREAD_STDIN_BYTES = 256 * MIB;
+
+const unread = new Map<string, number>();
 
 /** The guest remembers a command for as long as it keeps it; this stops one that it has dropped from running again. */
 const started = new LRUCache<string, true>({ max: 100_000, ttl: 3_600_000 });
@@ -33,26 +39,50 @@ async function findAgain(guest: Guest, id: string, fingerprint: string): Promise
   throw new TorporError("conflict", "This idempotency key was used for a different command.");
 }
 
-export async function launch(guest: Guest, { stdin, ...spec }: Launch, once?: Once): Promise<Described> {
+function reserve(accountId: string, bytes: number): () => void {
+  const add = (more: number): void => {
+    const total = (unread.get(accountId) ?? 0) + more;
+    if (total > MAX_UNREAD_STDIN_BYTES) {
+      const message = "The account's commands have 256 MiB of unread `stdin`. Send long input with the stdin call.";
+      throw new TorporError("limit_exceeded", message);
+    }
+    if (total) unread.set(accountId, total);
+    else unread.delete(accountId);
+  };
+  add(bytes);
+  return () => add(-bytes);
+}
+
+export async function launch(
+  guest: Guest,
+  accountId: string,
+  { stdin, ...spec }: Launch,
+  once?: Once,
+): Promise<Described> {
   const id = once && newId("cmd", hash("sha256", `${once.sandboxId}:${once.key}`, "buffer"));
   const fingerprint = once && hash("sha256", JSON.stringify([spec, stdin]), "base64url");
   if (id && fingerprint && started.has(id)) return findAgain(guest, id, fingerprint);
+  const input = stdin === undefined ? undefined : Buffer.from(stdin);
+  const release = reserve(accountId, input?.length ?? 0);
+  let fed: Promise<void> | undefined;
   try {
     const openStdin = spec.openStdin || stdin !== undefined;
     const command = await startCommand(guest, { ...spec, ...(once && { id, extra: fingerprint }), openStdin });
     if (id) started.set(id, true);
     // A command may exit, or its sandbox be paused, without having read its input.
-    const fed = stdin !== undefined && feed(guest, command, stdin, !spec.openStdin).catch(() => {});
+    fed = input && feed(guest, command, input, !spec.openStdin).catch(() => {});
     // What fits in the pipe is in the guest before the answer, so that no pause or later input can get ahead of it.
-    if (fed && !spec.foreground && !spec.pty && Buffer.byteLength(stdin) <= PIPE_BYTES) await fed;
+    if (input && !spec.foreground && !spec.pty && input.length <= PIPE_BYTES) await fed;
     return command;
   } catch (error) {
     if (id && fingerprint && hasCode(error, "already_exists")) return findAgain(guest, id, fingerprint);
     throw error;
+  } finally {
+    Promise.resolve(fed).then(release);
   }
 }
 
-async function feed(guest: Guest, { id, pty }: Described, stdin: string, close: boolean): Promise<void> {
-  await writeInput(guest, id, Buffer.from(stdin));
+async function feed(guest: Guest, { id, pty }: Described, input: Buffer, close: boolean): Promise<void> {
+  await writeInput(guest, id, input);
   if (close && !pty) await closeInput(guest, id);
 }

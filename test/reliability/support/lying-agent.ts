@@ -63,7 +63,9 @@ function lyingGuest(lies) {
     const { value, body, outcomes, shapeless } = left.shift();
     const isBatch = frame[1] === Op.calls && !shapeless;
     const results = Array.from({ length: isBatch ? frame.readUInt32LE(16) : 0 }, (_, i) => {
-      const [result, bytes] = outcomes[i % outcomes.length];
+      const [result, said] = outcomes[i % outcomes.length];
+      // Mostly within the room that the call gave, so that the lie gets further.
+      const bytes = value === undefined ? said.subarray(0, frame.readUInt32LE(20 + 64 * i + 8)) : said;
       return Buffer.concat([longs(result), ints(bytes.length), bytes]);
     });
     const reply = { op: 0, value: value ?? (isBatch ? -1 : 0), body: isBatch ? results : [body] };
