@@ -8,7 +8,7 @@ import type { Core } from "./core.ts";
 import { crashHolder, isWriter, publishVolumes, readLoadedState, replicaHolder } from "./own-state.ts";
 import { change, readRow, refusal, SETTLED } from "./records.ts";
 import { AUTOMATIC, addSaved, removeAutomatic } from "./saved.ts";
-import { endSession } from "./sessions.ts";
+import { endSession, readyToSave } from "./sessions.ts";
 
 const DEATH_RETRY_MS = 5000;
 
@@ -46,12 +46,14 @@ export function terminate(core: Core, id: string, by: Ender): Promise<SandboxRow
 export async function terminateNow(core: Core, id: string, by: Ender): Promise<SandboxRow> {
   const before = await readRow(core.store.db, id);
   if (before.status === "TERMINATED") return before;
-  const live = core.live.get(id);
-  const running = live?.vm && { vm: live.vm, guest: live.guest };
+  const writesVolume = fromJson(before.volumes).some(isWriter);
+  // Until a VM has been adopted or its death recorded, its folder has the only copy of what it wrote.
+  const running = before.vmId && writesVolume ? await readyToSave(core, id) : undefined;
+  const vm = core.live.get(id)?.vm;
   const lease = core.states.lease();
   let row: SandboxRow;
   try {
-    const from = running && fromJson(before.volumes).some(isWriter) ? await readLoadedState(lease, id) : undefined;
+    const from = running && (await readLoadedState(lease, id));
     const last = running && from && (await capture(core, lease, running, from, { memory: "none", disks: "take" }));
     row = await core.store.write(async (tx) => {
       if (last) await publishVolumes(core, tx, before, last.disks);
@@ -64,7 +66,7 @@ export async function terminateNow(core: Core, id: string, by: Ender): Promise<S
     lease[Symbol.dispose]();
   }
   endSession(core, id, refusal(row));
-  await Promise.all([running?.vm.destroy(), core.states.collector.collect()]);
+  await Promise.all([vm?.destroy(), core.states.collector.collect()]);
   return row;
 }
 

@@ -10,7 +10,7 @@ import { msSince } from "./events.ts";
 import { publishVolumes, putOwnState, readLoadedState } from "./own-state.ts";
 import { change, note, readRow, refusal, requireStatus, SETTLED, wakesOnUse } from "./records.ts";
 import { addSaved, removeAutomatic } from "./saved.ts";
-import { dismiss, endSession, prepareSpare, runningOf } from "./sessions.ts";
+import { dismiss, endSession, prepareSpare, readyToSave } from "./sessions.ts";
 
 export interface PauseOptions {
   by: NonNullable<SandboxRow["pausedBy"]>;
@@ -37,7 +37,7 @@ export async function pauseNow(core: Core, id: string, options: PauseOptions): P
   const began = performance.now();
   const before = await readRow(core.store.db, id);
   if (before.status !== "RUNNING") return pauseAgain(core, before, options);
-  const running = runningOf(core, id);
+  const running = await readyToSave(core, id);
   await note(core, id, { transition: "pausing" });
 
   const lease = core.states.lease();

@@ -22,6 +22,12 @@ const BILLED_AS = { PENDING: null, RUNNING: "running", PAUSED: "paused", ERROR: 
 /** No pause or resume is under way or owed. */
 export const SETTLED = { transition: null, promised: null } as const;
 
+/** An operation that reaches this status does not settle a promise to leave it again, made while it ran. */
+const STILL_OWED: Partial<Record<Status, Pick<SandboxRow, "promised" | "transition">>> = {
+  RUNNING: { promised: "pause", transition: "pausing" },
+  PAUSED: { promised: "resume", transition: "resuming" },
+};
+
 export async function readRow(db: Db, id: string): Promise<SandboxRow> {
   const row = await db.selectFrom("sandboxes").selectAll().where("id", "=", id).executeTakeFirst();
   if (!row) throw new TorporError("not_found", `There is no sandbox "${id}".`);
@@ -48,6 +54,7 @@ export async function change(
   if (status !== before.status) {
     if (!NEXT[before.status].includes(status)) throw new Error(`A ${before.status} sandbox cannot become ${status}.`);
     changes = { pausedBy: null, ...patch, active: status === "RUNNING" ? 1 : 0, statusSince: now };
+    if (STILL_OWED[status]?.promised === before.promised) Object.assign(changes, STILL_OWED[status]);
     const { accountId, cpuCores, memoryMiB, diskGiB } = before;
     const kind = BILLED_AS[status];
     await bill(tx, core.settings, now, id, kind && { kind, accountId, sandboxId: id, cpuCores, memoryMiB, diskGiB });

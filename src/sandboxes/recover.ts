@@ -1,4 +1,5 @@
 /** At start-up, makes the database, the VMs and the disk agree again, however the last daemon ended. */
+
 import { readdirSync, statSync } from "node:fs";
 import { utimes } from "node:fs/promises";
 import { join } from "node:path";
@@ -7,13 +8,14 @@ import type { SandboxRow } from "../store/tables.ts";
 import { VmDirectory } from "../vm/directory.ts";
 import { findMarked, type Marked, Process } from "../vm/processes.ts";
 import { Vm } from "../vm/vm.ts";
+import type { Running } from "./capture.ts";
 import type { Core } from "./core.ts";
 import { erase } from "./create.ts";
 import { recordDeath } from "./end.ts";
 import { readLoadedState } from "./own-state.ts";
 import { pause } from "./pause.ts";
 import { inBackground } from "./promises.ts";
-import { note } from "./records.ts";
+import { note, readRow } from "./records.ts";
 import { resume } from "./resume.ts";
 import { install, reconnect } from "./sessions.ts";
 
@@ -34,13 +36,15 @@ async function adopt(
   const state = await readLoadedState(lease, row.id);
   const qemu = marked.find(({ isQemu }) => isQemu);
   let reason = "its process ended while the daemon was not running, as it does when the host restarts";
+  let running: Running | undefined;
   try {
-    if (qemu)
-      return install(core, row, await reconnect(await Vm.adopt(directory, new Process(qemu.pid)), state), state);
+    if (qemu) running = await reconnect(await Vm.adopt(directory, new Process(qemu.pid)), state);
   } catch (err) {
     core.log.warn({ err, sandbox: row.id }, "could not adopt a VM");
     reason = "it shut down or stopped responding while the daemon was not running";
   }
+  // A slow adoption outlasts the start-up, and the sandbox's settings may have changed meanwhile.
+  if (running) return install(core, await readRow(core.store.db, row.id), running, state);
   await endAll(marked);
   // The time for which the host was down is not billed as running.
   await recordDeath(core, row.id, { directory, reason, at: qemu ? core.clock.now() : lastSeenAt });

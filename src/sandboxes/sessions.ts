@@ -1,4 +1,5 @@
 /** Keeps `core.live` in step with VMs as they come and go. */
+
 import { setImmediate as nextTurn } from "node:timers/promises";
 import { TorporError } from "../errors.ts";
 import { Guest, type GuestDefaults } from "../guest/guest.ts";
@@ -9,6 +10,8 @@ import { fromJson, type SandboxRow } from "../store/tables.ts";
 import type { Vm } from "../vm/vm.ts";
 import type { Running } from "./capture.ts";
 import type { Core, Live } from "./core.ts";
+import { readLoadedState } from "./own-state.ts";
+import { readRow } from "./records.ts";
 
 const REHEARSE_AFTER_MS = 50;
 
@@ -22,7 +25,7 @@ export function install(core: Core, row: SandboxRow, { vm, guest }: Running, sta
   const isNewVm = before?.vm !== vm;
   const live: Live = before?.guest === guest ? Object.assign(before, { row, vm }) : { row, guest, vm };
   core.live.set(row.id, live);
-  core.activities.of(row.id).touch(core.clock.now());
+  if (isNewVm) core.activities.of(row.id).touch(core.clock.now());
   if (isNewVm) core.signals.emit("vm", row.id, vm);
   prepareSpare(core, state);
   if (state.memory.machine.accel === "tcg") setTimeout(() => rehearseIfIdle(core, live, vm), REHEARSE_AFTER_MS).unref();
@@ -48,6 +51,23 @@ export async function reconnect(vm: Vm, state: Loadable): Promise<Running> {
   await vm.continue();
   thaw(guest).catch(() => {});
   return { vm, guest };
+}
+
+/** A running sandbox's VM and session. An agent that broke its last session gets a new one. */
+export async function withSession(core: Core, id: string): Promise<Running> {
+  const old = runningOf(core, id);
+  if (!old.guest.channel.ended.aborted) return old;
+  using lease = core.states.lease();
+  const state = await readLoadedState(lease, id);
+  const running = await reconnect(old.vm, state);
+  // Read last, since its settings may have changed meanwhile.
+  install(core, await readRow(core.store.db, id), running, state);
+  return running;
+}
+
+/** Only a guest that has a session can sync its files, but one that cannot get any is saved all the same. */
+export function readyToSave(core: Core, id: string): Promise<Running> {
+  return withSession(core, id).catch(() => runningOf(core, id));
 }
 
 /** Ends the sandbox's session, and with it every stream and connection. */

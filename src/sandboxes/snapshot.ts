@@ -17,7 +17,7 @@ import { copyOf } from "./origins.ts";
 import { publishVolumes, putOwnState, readLoadedState, readOwnState } from "./own-state.ts";
 import { change, readRow, requireStatus } from "./records.ts";
 import { addSaved, heritageOf, requireFreeSavedName, type SavedType } from "./saved.ts";
-import { dismiss, install, runningOf } from "./sessions.ts";
+import { dismiss, install, readyToSave, runningOf } from "./sessions.ts";
 
 /** Past this, the source moves onto the saved state rather than keep changes that each copy would save again. */
 const MOVE_FROM_BYTES = 16 * MIB;
@@ -45,7 +45,7 @@ async function moveOnto(core: Core, row: SandboxRow, old: Running, state: Loadab
 /** The sandbox's state as of now, kept by the lease. A paused sandbox is not woken, and a running one carries on. */
 async function currentState(core: Core, lease: Lease, row: SandboxRow, type: SavedType): Promise<Manifest> {
   if (requireStatus(row, "RUNNING", "PAUSED").status === "PAUSED") return readOwnState(lease, row.id);
-  const running = runningOf(core, row.id);
+  const running = await readyToSave(core, row.id);
   const shortage = diskShortage(core, core.activities.of(row.id).unsavedBytes);
   if (shortage) throw shortage;
   const from = await readLoadedState(lease, row.id);

@@ -4,10 +4,10 @@ import { TorporError } from "../errors.ts";
 import type { Guest } from "../guest/guest.ts";
 import type { AwakeReason } from "../schema/sandboxes.ts";
 import type { Core } from "./core.ts";
-import { readLoadedState } from "./own-state.ts";
+
 import { readRow, refusal, requireHere, wakesOnUse } from "./records.ts";
 import { resumeNow } from "./resume.ts";
-import { endSession, install, reconnect, runningOf } from "./sessions.ts";
+import { endSession, withSession } from "./sessions.ts";
 
 /** Holds the sandbox awake until disposed. The guest stays usable after that, and wakes the sandbox when it is used. */
 export interface Use extends Disposable {
@@ -48,12 +48,5 @@ async function awaken(core: Core, id: string): Promise<Guest> {
   requireHere(core, row);
   if (wakesOnUse(row)) row = await resumeNow(core, row, { cause: "wake" });
   if (row.status !== "RUNNING") throw refusal(row);
-  const { vm, guest } = runningOf(core, id);
-  if (!guest.channel.ended.aborted) return guest;
-  // The agent broke the last session, and gets another chance with each use.
-  using lease = core.states.lease();
-  const state = await readLoadedState(lease, id);
-  const running = await reconnect(vm, state);
-  install(core, row, running, state);
-  return running.guest;
+  return (await withSession(core, id)).guest;
 }

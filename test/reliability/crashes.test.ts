@@ -41,6 +41,17 @@ test("a pause that was only accepted still happens after two crashes", async () 
   await daemon.remove(witness.id);
 });
 
+test("so does one that was accepted while a resume was under way", async () => {
+  const witness = await Witness.start(daemon);
+  await daemon.pause(witness.id);
+  await daemon.arm({ fault: "daemon", at: "capture" });
+  for (const action of ["resume", "pause"]) await daemon.post(`sandboxes/${witness.id}/${action}`);
+  await until(() => daemon.process.signalCode);
+  await daemon.start();
+  await daemon.reaches(witness.id, "PAUSED");
+  await daemon.remove(witness.id);
+});
+
 test("a daemon that is asked to stop leaves its VMs running, or suspends them if told to", async () => {
   const witness = await Witness.start(daemon);
   const qemu = daemon.pidOf(witness.id);

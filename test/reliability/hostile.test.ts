@@ -110,12 +110,15 @@ describe.concurrent("a guest's misdeeds stay its own, and it can be paused and d
     for await (const { data } of daemon.events("GET", `${command}/output`)) if (`${data}`.includes(text)) return;
     expect.unreachable();
   };
-  /** A call that is under way fails and says who is to blame, and the next one gets a new session. */
-  async function caughtLying(id, command) {
+  /** A call that is under way fails and says who is to blame. */
+  async function breakSession(command) {
     const events = daemon.events("GET", `${command}/output`);
     while ((await events.next()).value.type !== "stdout");
     await daemon.post(`${command}/stdin`, "\n").catch(() => {});
     expect((await events.next()).value).toMatchObject({ error: { code: "guest_error" } });
+  }
+  async function caughtLying(id, command) {
+    await breakSession(command);
     expect(await daemon.sh(id, "echo again")).toBe("again");
   }
   /** A guest that is thrashing may not answer at all. */
@@ -155,6 +158,17 @@ describe.concurrent("a guest's misdeeds stay its own, and it can be paused and d
     await checks.last;
     expect(await daemon.pause(id)).toMatchObject({ status: "PAUSED" });
     expect(await daemon.remove(id)).toMatchObject({ status: "TERMINATED" });
+  });
+
+  test("a checkpoint has the unsynced files of a guest whose session has broken", async () => {
+    const id = await daemon.create(SMALL);
+    const garbage = onChannel('open("/unsynced", "w").write("kept"); os.write(port, b"garbage" * 100)');
+    const command = `sandboxes/${id}/commands/${(await daemon.background(id, garbage, { user: "root", openStdin: true })).id}`;
+    await breakSession(command);
+    const checkpoint = await daemon.post(`sandboxes/${id}/checkpoints`);
+    const restored = await daemon.create({ checkpointId: checkpoint.id });
+    expect(await daemon.sh(restored, "cat /unsynced")).toBe("kept");
+    await Promise.all([daemon.remove(id), daemon.remove(restored)]);
   });
 
   test("an agent that is killed takes only the unsaved memory with it", async () => {
