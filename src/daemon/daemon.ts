@@ -1,5 +1,4 @@
 import type { AddressInfo } from "node:net";
-
 import { type Logger, pino } from "pino";
 import { ADMIN } from "../accounts/actor.ts";
 import { pruneIdempotencyKeys } from "../api/idempotency.ts";
@@ -13,6 +12,7 @@ import { installBase } from "../sandboxes/import.ts";
 import { drain, reportIn } from "../sandboxes/nodes.ts";
 import { findOrigin } from "../sandboxes/origins.ts";
 import { markAlive, recover } from "../sandboxes/recover.ts";
+import { settleAbandoned } from "../sandboxes/settle.ts";
 import { prepareStandby } from "../sandboxes/standby.ts";
 import { tick, watchSandboxes } from "../sandboxes/supervise.ts";
 import type { Settings } from "../settings.ts";
@@ -22,6 +22,7 @@ import { closeCore, openCore } from "./open.ts";
 import { buildServer } from "./server.ts";
 
 const TICK_MS = 200;
+const SETTLE_MS = 2000;
 const UPKEEP_MS = 60_000;
 
 export interface Daemon {
@@ -53,7 +54,7 @@ function repeat(core: Core, everyMs: number, work: () => Promise<unknown>): void
   const timer = setInterval(
     () =>
       work().catch((err: unknown) =>
-        core.log[hasCode(err, "unavailable") ? "warn" : "error"]({ err }, "upkeep failed"),
+        core.log[hasCode(err, "unavailable", "disk_full") ? "warn" : "error"]({ err }, "upkeep failed"),
       ),
     everyMs,
   );
@@ -136,6 +137,9 @@ export async function startDaemon(settings: Settings, options: DaemonOptions = {
   const url = localUrl(app.server.address() as AddressInfo);
   await announce(home, { url, apiKey });
   if (!options.clock) repeat(core, TICK_MS, () => tick(core));
+  repeat(core, SETTLE_MS, () =>
+    core.queues.busy("settle") ? Promise.resolve() : core.queues.run("settle", () => settleAbandoned(core)),
+  );
   repeat(core, UPKEEP_MS, () =>
     Promise.all([core.store.maintain(), pruneEvents(core), pruneIdempotencyKeys(core), markAlive(core)]),
   );

@@ -73,7 +73,7 @@ export async function capture(
       ? null
       : saveMemory(core.states, lease, vm, from.memory, { whole: options.memory === "whole" }),
     saveDisks(core.states, lease, vm.directory, from.disks, take ? "take" : "copy"),
-  ]);
+  ]).catch((error: unknown) => vm.explain(error));
   // The kernel empties the memory of a process that it kills for lack of it, and such pages look unchanged.
   await vm.ping();
   return { ...from, disks, memory: memory && { ...memory, clean, mounted: disks.length } };

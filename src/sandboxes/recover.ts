@@ -10,14 +10,11 @@ import { findMarked, type Marked, Process } from "../vm/processes.ts";
 import { Vm } from "../vm/vm.ts";
 import type { Running } from "./capture.ts";
 import type { Core } from "./core.ts";
-import { erase } from "./create.ts";
 import { recordDeath } from "./end.ts";
 import { readLoadedState } from "./own-state.ts";
-import { pause } from "./pause.ts";
-import { inBackground } from "./promises.ts";
-import { note, readRow } from "./records.ts";
-import { resume } from "./resume.ts";
+import { readRow } from "./records.ts";
 import { install, reconnect } from "./sessions.ts";
+import { keepPromise, settle } from "./settle.ts";
 
 const START_UP_WAIT_MS = 5000;
 
@@ -50,17 +47,9 @@ async function adopt(
   await recordDeath(core, row.id, { directory, reason, at: qemu ? core.clock.now() : lastSeenAt });
 }
 
-async function recoverOne(
-  core: Core,
-  before: SandboxRow,
-  marked: readonly Marked[],
-  lastSeenAt: number,
-): Promise<void> {
-  if (before.status === "PENDING") return core.store.write((tx) => erase(core, tx, before));
-  // A promise stays written down until it is kept, in case this daemon dies too.
-  const transition = before.promised ? before.transition : null;
-  const row = await note(core, before.id, { transition, active: before.vmId ? 1 : 0 });
+async function recoverOne(core: Core, row: SandboxRow, marked: readonly Marked[], lastSeenAt: number): Promise<void> {
   if (row.vmId) await adopt(core, row, new VmDirectory(join(core.node.vmRoot, row.vmId)), marked, lastSeenAt);
+  await settle(core, await readRow(core.store.db, row.id));
 }
 
 /** Leaves a trace of when the VMs were last known to run. Starting or ending one does too. */
@@ -85,8 +74,7 @@ export async function recover(core: Core): Promise<void> {
   const work = strays.map((stray) => endAll(processesOf.get(stray.id) ?? []).then(() => stray.remove()));
   for (const row of unsettled) {
     work.push(core.queues.run(row.id, () => recoverOne(core, row, processesOf.get(row.vmId ?? "") ?? [], lastSeenAt)));
-    if (row.promised === "pause") inBackground(core, row.id, pause(core, row.id, { by: "user" }));
-    if (row.promised === "resume") inBackground(core, row.id, resume(core, row.id, { cause: "user" }));
+    keepPromise(core, row);
   }
   // One VM that is slow to answer delays only the calls to its own sandbox.
   const logged = work.map((step) => step.catch((err: unknown) => core.log.error({ err }, "recovery failed")));

@@ -42,9 +42,9 @@ export async function loadVm(states: States, spares: Spares, state: Loadable): P
     const vm = await taking;
     const pool = memory.delta.size > 32 * MIB ? states.bulk : states.quick;
     const target = mappedMemory(vm, memory.machine.memoryMiB);
-    // If the process has ended, that says more than a missing file in /proc does.
-    const explain = (error: unknown): Promise<never> => vm.ping().then(() => Promise.reject(error));
-    return pool.run("applyDelta", blobs.path(memory.delta), memory.delta.size, target).catch(explain);
+    return pool
+      .run("applyDelta", blobs.path(memory.delta), memory.delta.size, target)
+      .catch((error: unknown) => vm.explain(error));
   };
   try {
     // The files are put in place while they are being checked, and nothing runs until they have been.

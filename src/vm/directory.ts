@@ -46,14 +46,13 @@ export class VmDirectory {
     this.path = path;
   }
 
-  static create(path: string): VmDirectory {
-    mkdirSync(path, { mode: 0o700 });
+  create(): void {
+    mkdirSync(this.path, { mode: 0o700 });
     // Under root, QEMU is another user; the parent keeps everyone else out.
     for (const [name, mode] of Object.entries({ ro: 0o755, rw: 0o777 })) {
-      mkdirSync(join(path, name));
-      chmodSync(join(path, name), mode);
+      mkdirSync(this.file(name));
+      chmodSync(this.file(name), mode);
     }
-    return new VmDirectory(path);
   }
 
   get id(): string {

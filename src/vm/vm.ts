@@ -77,9 +77,10 @@ export class Vm {
   }
 
   static async start(root: string, { machine, memoryFile, imageLayers, boot }: VmSpec): Promise<Vm> {
-    const directory = VmDirectory.create(join(root, newId("vm")));
+    const directory = new VmDirectory(join(root, newId("vm")));
     let qemu: Process | undefined;
     try {
+      directory.create();
       for (const [name, source] of Object.entries({ memory: memoryFile, ...boot })) directory.share(source, name);
       directory.makeWritable("devices");
       for (let disk = 0; disk < machine.disks; disk++) directory.makeWritable(`disk${disk}`);
@@ -169,6 +170,12 @@ export class Vm {
   async ping(): Promise<void> {
     await this.#qmp.execute("query-status");
     if (!this.alive) throw new Error("the VM's process ended");
+  }
+
+  /** Throws the error, unless the process has ended, which says more than a missing file in /proc does. */
+  async explain(error: unknown): Promise<never> {
+    await this.ping();
+    throw error;
   }
 
   /** Everything but memory and disks. Despite its name, the command needs no Xen. */

@@ -1,3 +1,5 @@
+import { rmSync } from "node:fs";
+import { join } from "node:path";
 import { expect, test } from "vitest";
 import { useFaultyDaemon } from "./support/faults.ts";
 
@@ -15,3 +17,11 @@ test.each([
 ])("%s succeeds, or says why not and harms nothing, when the disk fills at %s", async (name, step) => {
   expect((await daemon.trial(name, "disk", step)).faulted).toBe(true);
 });
+
+test.each(["create", "resume", "pause"])(
+  "a %s whose failure cannot be recorded is settled once there is room",
+  async (name) => {
+    rmSync(join(daemon.home, "torpor.db-ballast"), { force: true });
+    expect((await daemon.trial(name, "disk", "committed")).faulted).toBe(true);
+  },
+);
