@@ -11,6 +11,9 @@
 #define FLOOD_BYTES 4096
 #define FLOOD_PIPE (512 * 1024)
 #define FLOOD_REST_MS 2
+// So does waking for each line of a trickle: this many reads in quick succession, with no input between them.
+#define TRICKLE_READS 16
+#define TRICKLE_GAP_MS 6
 
 enum { CONTROL_SIGNAL, CONTROL_RESIZE, CONTROL_CLOSE_INPUT, CONTROL_RELEASE, CONTROL_FLOOR, CONTROL_DESCRIBE };
 
@@ -26,7 +29,7 @@ struct command {
   struct status status;
   struct child child;
   struct output output;
-  uint64_t deadline_ms, rest_until_ms, finished_turn;
+  uint64_t deadline_ms, rest_until_ms, read_at_ms, quick_reads, finished_turn;
   size_t drained; // read since the exit; a child left behind must not delay the end for ever
   bool exited, released, foreground;
   uint8_t note[]; // the daemon's own description of the command
@@ -153,6 +156,7 @@ void command_input(const struct request *request) {
   struct command *command = named(request, 0);
   if (!command) return;
   if (command->child.input < 0) return reply(request->head.id, -EPIPE);
+  command->quick_reads = 0;
   park_write(request, command->child.input, COMMAND_ID_BYTES);
 }
 
@@ -240,6 +244,16 @@ int commands_watch(void) {
   return deadline <= now ? 0 : deadline - now > INT32_MAX ? INT32_MAX : (int)(deadline - now);
 }
 
+static void rest_if_busy(struct command *command, int fd, ssize_t got) {
+  uint64_t now = now_ms();
+  command->quick_reads = now - command->read_at_ms <= TRICKLE_GAP_MS ? command->quick_reads + 1 : 0;
+  command->read_at_ms = now;
+  // A terminal gives one byte less than FLOOD_BYTES at most, so one that is nearly full gets no rest.
+  bool trickles = command->quick_reads >= TRICKLE_READS && got < FLOOD_BYTES / 2;
+  bool floods = got >= FLOOD_BYTES && fcntl(fd, F_SETPIPE_SZ, FLOOD_PIPE) > got;
+  if (trickles || floods) command->rest_until_ms = now + FLOOD_REST_MS;
+}
+
 // Returns whether the stream may have more to give.
 static bool pump(struct command *command, int stream) {
   static uint8_t sink[16 * 1024];
@@ -250,7 +264,7 @@ static bool pump(struct command *command, int stream) {
   ssize_t got = discards(command) ? read(*fd, sink, sizeof sink) : output_fill(&command->output, *fd, stream);
   if (got == 0 || (got < 0 && errno != EAGAIN)) shut(fd);
   if (got > 0 && command->exited) command->drained += got;
-  if (got >= FLOOD_BYTES && fcntl(*fd, F_SETPIPE_SZ, FLOOD_PIPE) > got) command->rest_until_ms = now_ms() + FLOOD_REST_MS;
+  if (got > 0) rest_if_busy(command, *fd, got);
   return got > 0;
 }
 
