@@ -11,7 +11,7 @@ import { MIB } from "../units.ts";
 
 const PIPE_BYTES = 64 * 1024;
 /** For each account. What a command has not read of its `stdin` waits in the daemon. */
-export const MAX_UNREAD_STDIN_BYTES = 256 * MIB;
+const MAX_UNREAD_STDIN_BYTES = 256 * MIB;
 
 const unread = new Map<string, number>();
 
