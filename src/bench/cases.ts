@@ -5,7 +5,16 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { Sandbox, Torpor } from "../sdk/index.ts";
 import { MIB } from "../units.ts";
 import { Process } from "../vm/processes.ts";
-import { type Cycles, cycle, dropFromCache, type Routine, sampled, type Timing, timed } from "./measure.ts";
+import {
+  type Cycles,
+  cycle,
+  dropFromCache,
+  freshenFreeMemory,
+  type Routine,
+  sampled,
+  type Timing,
+  timed,
+} from "./measure.ts";
 import { Ordinary, type Rig } from "./ordinary.ts";
 import { askHolder, type Subject, startHolding } from "./subject.ts";
 
@@ -88,8 +97,8 @@ function idle(bench: Bench): Promise<Row[]> {
   return compare(bench, 1024, {
     "Idle 1 GiB": { runs: bench.runs },
     "A command each time": { runs: fewer(bench), thenCommand: true },
-    "A file written each time": { runs: fewer(bench), before: (subject) => subject.run("echo more >> /tmp/file") },
     "Cold page cache": { runs: fewer(bench), thenCommand: true, between },
+    "A file written each time": { runs: fewer(bench), before: (subject) => subject.run("echo more >> /tmp/file") },
   });
 }
 
@@ -105,6 +114,7 @@ function holding(bench: Bench): Promise<Row[]> {
     const sum = await askHolder(subject, "read");
     if (sum !== (sums.get(subject) ?? sum)) throw new Error("A guest's memory changed across a pause.");
     sums.set(subject, await askHolder(subject, action));
+    if (action === "write") await freshenFreeMemory(bench.scratch);
   };
   const runs = fewer(bench);
   const routines = {

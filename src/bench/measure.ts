@@ -1,4 +1,4 @@
-import { readdir } from "node:fs/promises";
+import { readdir, rm } from "node:fs/promises";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { run } from "../programs.ts";
@@ -37,6 +37,16 @@ export async function dropFromCache(directory: string): Promise<void> {
     if (entry.isFile())
       await run("dd", [`if=${join(directory, entry.name)}`, "iflag=nocache", "count=0"]).catch(() => {});
   }
+}
+
+/**
+ * On a host that is itself a VM, memory that has lain free for seconds can be over ten times slower to fill than memory
+ * that was just freed. This gives the next large save the latter, whichever side makes it.
+ */
+export async function freshenFreeMemory(scratch: string): Promise<void> {
+  const file = join(scratch, "filler");
+  await run("dd", ["if=/dev/zero", `of=${file}`, "bs=1M", "count=1024"]);
+  await rm(file);
 }
 
 export interface Cycles {
