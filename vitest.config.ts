@@ -1,7 +1,18 @@
 import { defineConfig } from "vitest/config";
 
 /** The files that lean on the database most. */
-const ALSO_ON_POSTGRES = ["accounts", "billing", "limits", "model", "saved"];
+const ALSO_ON_POSTGRES = [
+  "accounts",
+  "api",
+  "billing",
+  "e2b/sandboxes",
+  "images",
+  "lifecycle",
+  "limits",
+  "model",
+  "saved",
+  "volumes",
+];
 
 const TIMEOUT_MS = 240_000 * Number(process.env.TEST_SLOWNESS ?? 1);
 

@@ -19,6 +19,8 @@ import { TestDaemon } from "../test/support/daemon.ts";
 
 const [real = 300, total = 10_000] = process.argv.slice(2).map(Number);
 setFlagsFromString("--expose-gc");
+// Dropping start-up code between the two looks would hide what was added.
+setFlagsFromString("--no-flush-bytecode");
 const collectGarbage = runInNewContext("gc");
 const served = new TestDaemon();
 
@@ -32,8 +34,7 @@ async function inProcess<T>(work: (daemon: Daemon, sleeper: () => Promise<string
 }
 
 async function heldBytes(): Promise<number> {
-  await sleep(1000);
-  collectGarbage();
+  for (let round = 0; round < 3; round++) await sleep(500).then(() => collectGarbage());
   const { heapUsed, external } = process.memoryUsage();
   return heapUsed + external;
 }
