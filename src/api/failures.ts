@@ -1,5 +1,5 @@
 /** Turns whatever went wrong into the API's error. */
-import type { FastifyBaseLogger, FastifyError } from "fastify";
+import type { FastifyBaseLogger, FastifyError, FastifyReply } from "fastify";
 import type { z } from "zod";
 import { type ErrorCode, messageOf, TorporError } from "../errors.ts";
 
@@ -48,4 +48,9 @@ export function explain(error: unknown, log: FastifyBaseLogger): TorporError {
 
 export function errorBody({ code, message }: TorporError): { error: { code: ErrorCode; message: string } } {
   return { error: { code, message } };
+}
+
+/** Reads and drops what is left of a refused upload. Closing instead would reset a client before it reads the answer. */
+export function dropUpload(reply: FastifyReply): void {
+  reply.removeHeader("connection").request.raw.resume();
 }

@@ -13,7 +13,7 @@ import type { App } from "./app.ts";
 import { commandRoutes } from "./commands.ts";
 import { egressRoutes } from "./egress.ts";
 import { eventRoutes } from "./events.ts";
-import { errorBody, explain, invalid } from "./failures.ts";
+import { dropUpload, errorBody, explain, invalid } from "./failures.ts";
 import { fileRoutes } from "./files.ts";
 import { imageRoutes } from "./images.ts";
 import { metricRoutes } from "./metrics.ts";
@@ -95,8 +95,7 @@ export async function restApi(app: App, core: Core, adminKey: string): Promise<v
   });
   app.setErrorHandler((thrown, request, reply) => {
     const error = explain(thrown, request.log);
-    // Whatever is left of an upload is dropped, so that the client gets as far as reading the answer.
-    request.raw.resume();
+    dropUpload(reply);
     return reply
       .code(ERROR_STATUS[error.code])
       .type("application/json")

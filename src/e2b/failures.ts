@@ -2,7 +2,7 @@
 import { Code, ConnectError } from "@connectrpc/connect";
 import type { FastifyInstance } from "fastify";
 import type { z } from "zod";
-import { explain, invalid } from "../api/failures.ts";
+import { dropUpload, explain, invalid } from "../api/failures.ts";
 import { ERROR_STATUS, type ErrorCode, hasCode, TorporError } from "../errors.ts";
 
 export interface Failure {
@@ -56,8 +56,7 @@ export function rpcFailure(error: TorporError): ConnectError {
 export function answerFailures(app: FastifyInstance, toFailure: (error: TorporError) => Failure): void {
   app.setErrorHandler((thrown, request, reply) => {
     const failure = toFailure(explain(thrown, request.log));
-    // Whatever is left of an upload is dropped, so that the client gets as far as reading the answer.
-    request.raw.resume();
+    dropUpload(reply);
     return reply.code(failure.code).send(failure);
   });
 }
