@@ -52,5 +52,7 @@ export function errorBody({ code, message }: TorporError): { error: { code: Erro
 
 /** Reads and drops what is left of a refused upload. Closing instead would reset a client before it reads the answer. */
 export function dropUpload(reply: FastifyReply): void {
-  reply.removeHeader("connection").request.raw.resume();
+  const { raw } = reply.request;
+  if (!raw.complete && !raw.headers.upgrade && reply.raw.shouldKeepAlive) reply.header("connection", "keep-alive");
+  raw.resume();
 }
