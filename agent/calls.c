@@ -34,8 +34,7 @@ static int session_fds_end;
 
 bool calls_init(void) {
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
-  if (mmap(ARENA, ARENA_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0) != ARENA) return false;
-  return madvise(ARENA, ARENA_BYTES, MADV_DONTFORK) == 0;
+  return mmap(ARENA, ARENA_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0) == ARENA;
 }
 
 void session_close(int fd) {

@@ -13,7 +13,6 @@ bool output_init(struct output *output, uint32_t capacity) {
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   uint8_t *bytes = mmap(NULL, mapped_bytes(output), PROT_READ | PROT_WRITE, flags, -1, 0);
   if (bytes == MAP_FAILED) return false;
-  madvise(bytes, mapped_bytes(output), MADV_DONTFORK);
   output->bytes = bytes;
   output->is_stderr = bytes + capacity;
   return true;

@@ -4,7 +4,6 @@
 #include <linux/sched.h>
 #include <signal.h>
 #include <sys/ioctl.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 
 struct plan {
@@ -16,11 +15,11 @@ struct plan {
   bool pty;
 };
 
-// Shared with the child, which leaves the reason here if it cannot reach its program.
-static struct failure {
+// The child shares the agent's memory until its program starts, and leaves the reason here if it cannot get that far.
+static volatile struct failure {
   int error;
   enum spawn_stage stage;
-} *failure;
+} failure;
 
 static bool parse(struct plan *plan, const uint8_t *at, size_t length) {
   const struct spawn_head *head = plan->head;
@@ -81,29 +80,42 @@ static void become(const struct plan *plan) {
   if (plan->pty && ioctl(0, TIOCSCTTY, 0)) return;
   if (syscall(SYS_close_range, 3, ~0u, 0)) return;
   if (setgroups(head->groups, plan->groups) || setgid(head->gid) || setuid(head->uid)) return;
-  failure->stage = STAGE_CWD;
+  failure.stage = STAGE_CWD;
   if (chdir(plan->strings[0])) return;
-  failure->stage = STAGE_EXEC;
+  failure.stage = STAGE_EXEC;
   environ = plan->strings + head->args + 2;
   execvp(plan->strings[1], plan->strings + 1);
 }
 
-static int start(const struct plan *plan, struct child *child) {
-  if (!failure) failure = mmap(NULL, sizeof *failure, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (failure == MAP_FAILED) abort();
-  *failure = (struct failure){0};
-  // Being born in the cgroup avoids a move, which waits for an RCU grace period.
+static __attribute__((noinline, noreturn)) void run_child(const struct plan *plan) {
+  become(plan);
+  failure.error = errno;
+  _exit(127);
+}
+
+// As vfork, which copies no page tables, but into a cgroup: a move would wait for an RCU grace period. The child runs on
+// this stack, and so must not return from any function, as it would from the C library's wrapper. Returns minus errno.
+static __attribute__((noinline)) int start_child(const struct plan *plan) {
   struct clone_args args = {
-      .flags = CLONE_VFORK | CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = plan->head->cgroup};
-  child->pid = syscall(SYS_clone3, &args, sizeof args);
-  if (child->pid < 0) return errno;
-  if (child->pid == 0) {
-    become(plan);
-    failure->error = errno;
-    _exit(127);
-  }
-  child->stage = failure->stage;
-  return failure->error;
+      .flags = CLONE_VM | CLONE_VFORK | CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = plan->head->cgroup};
+#ifdef __x86_64__
+  long pid = SYS_clone3;
+  __asm__ volatile("syscall" : "+a"(pid) : "D"(&args), "S"(sizeof args) : "rcx", "r11", "memory");
+#else
+  register long pid __asm__("x0") = (long)&args, size __asm__("x1") = sizeof args, call __asm__("x8") = SYS_clone3;
+  __asm__ volatile("svc 0" : "+r"(pid) : "r"(size), "r"(call) : "memory");
+#endif
+  if (pid == 0) run_child(plan);
+  return pid;
+}
+
+static int start(const struct plan *plan, struct child *child) {
+  char **own_environment = environ;
+  failure = (struct failure){0};
+  child->pid = start_child(plan);
+  environ = own_environment;
+  child->stage = failure.stage;
+  return child->pid < 0 ? -child->pid : failure.error;
 }
 
 // `rest` holds the groups and then the strings. Returns 0 or an errno.
