@@ -22,11 +22,11 @@ import type { Core } from "./core.ts";
 import { answerOf, start } from "./start.ts";
 
 /** Raise it whenever what goes into a template changes, so that new sandboxes get the change. */
-const REVISION = 2;
+const REVISION = 3;
 /** Each takes about 100 MiB of disk. */
 export const MAX_TEMPLATES = 40;
 /** What this reads lands in the template's page cache, which every sandbox shares. */
-const WARM_UP = "ls -l / | cat; sleep 0; env; python3 -c 'import json, os, subprocess'; git --version; sudo -V";
+const WARM_UP = "ls -l / | cat; sleep 0; sh -c env; python3 -c 'import json, os, subprocess'; git --version; sudo -V";
 
 const usedAt = new Map<string, number>();
 

@@ -16,7 +16,11 @@ export interface ArchFacts {
 }
 
 /** An emulator translates afresh after every load, so the guest's kernel leaves out what it can. */
-const LEAN = "mitigations=off psi=0 hardened_usercopy=off randomize_kstack_offset=off lsm=landlock,yama";
+const LEAN = [
+  "mitigations=off psi=0 hardened_usercopy=off randomize_kstack_offset=off lsm=landlock,yama",
+  // What a command frees is then cleared up later, and not before its answer.
+  "rcu_nocbs=all rcutree.enable_rcu_lazy=1",
+].join(" ");
 
 export const ARCHES: Record<Arch, ArchFacts> = {
   x64: {
