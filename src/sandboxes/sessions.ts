@@ -14,6 +14,10 @@ import { readLoadedState } from "./own-state.ts";
 import { readRow } from "./records.ts";
 
 const REHEARSE_AFTER_MS = 50;
+/** Starting a process takes the event loop a few milliseconds, which must not fall on the answer or the next request. */
+const SPARE_AFTER_MS = 10;
+/** No other sandbox is likely to want a spare for this one's memory file, so its first work goes ahead. */
+const OWN_SPARE_AFTER_MS = 500;
 
 export function defaultsOf(image: GuestDefaults, row: SandboxRow): GuestDefaults {
   return { ...image, env: { ...image.env, ...fromJson(row.env) } };
@@ -25,22 +29,26 @@ export function install(core: Core, row: SandboxRow, { vm, guest }: Running, sta
   const isNewVm = before?.vm !== vm;
   const live: Live = before?.guest === guest ? Object.assign(before, { row, vm }) : { row, guest, vm };
   core.live.set(row.id, live);
-  if (isNewVm) core.activities.of(row.id).touch(core.clock.now());
-  if (isNewVm) core.signals.emit("vm", row.id, vm);
-  prepareSpare(core, state);
-  if (state.memory.machine.accel === "tcg") setTimeout(() => rehearseIfIdle(core, live, vm), REHEARSE_AFTER_MS).unref();
+  if (isNewVm) {
+    core.activities.of(row.id).touch(core.clock.now());
+    core.signals.emit("vm", row.id, vm);
+    const { base, machine } = state.memory;
+    const later = (ms: number, work: () => void): void => void setTimeout(() => live.vm === vm && work(), ms).unref();
+    if (base.shared) prepareSpare(core, state);
+    else later(OWN_SPARE_AFTER_MS, () => prepareSpare(core, state));
+    if (machine.accel === "tcg") later(REHEARSE_AFTER_MS, () => rehearseIfIdle(core, live));
+  }
   guest.defaults = defaultsOf(state.defaults, row);
   if (before !== live) core.signals.emit("session", live, guest);
 }
 
-function rehearseIfIdle(core: Core, live: Live, vm: Vm): void {
+function rehearseIfIdle(core: Core, live: Live): void {
   const inUse = core.queues.busy(live.row.id) || core.activities.peek(live.row.id)?.holds.size;
-  if (live.vm === vm && !inUse) rehearseSync(live.guest).catch(() => {});
+  if (!inUse) rehearseSync(live.guest).catch(() => {});
 }
 
-/** After the answer has gone out, since starting a process takes the event loop a few milliseconds. */
 export function prepareSpare(core: Core, state: Manifest): void {
-  if (isLoadable(state)) setTimeout(() => core.spares.prepare(specOf(core.states, state)), 1).unref();
+  if (isLoadable(state)) setTimeout(() => core.spares.prepare(specOf(core.states, state)), SPARE_AFTER_MS).unref();
 }
 
 /** Gives a VM that is already running a new session, dropping whatever the last one left. */
