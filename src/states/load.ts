@@ -1,8 +1,10 @@
 /** Turns a saved state into a running VM. */
+
 import { MIB } from "../units.ts";
+import { delayFirstTick } from "../vm/late-tick.ts";
 import type { Spares } from "../vm/spares.ts";
-import type { DiskStack, Vm, VmSpec } from "../vm/vm.ts";
-import { blobsOf, type Loadable, type Manifest } from "./manifest.ts";
+import type { Vm, VmSpec } from "../vm/vm.ts";
+import { blobsOf, type Loadable, type Manifest, type Memory } from "./manifest.ts";
 import { allDone, mappedMemory } from "./save.ts";
 import type { States } from "./states.ts";
 
@@ -23,13 +25,20 @@ export async function verifyState({ blobs }: States, state: Manifest): Promise<v
   await allDone(blobsOf(state).map((blob) => blobs.verify(blob)));
 }
 
-function stacksOf(states: States, state: Manifest): Promise<DiskStack[]> {
-  return Promise.all(
-    state.disks.map(async ({ layers, sizeGiB }, disk) => ({
-      layers: layers.slice(disk === 0 ? imageDepth(state) : 0).map((layer) => states.blobs.path(layer)),
-      blank: await states.blank(sizeGiB),
-    })),
-  );
+async function attachDisks(states: States, vm: Vm, state: Manifest): Promise<void> {
+  const stacks = state.disks.map(async ({ layers, sizeGiB }, disk) => ({
+    layers: layers.slice(disk === 0 ? imageDepth(state) : 0).map((layer) => states.blobs.path(layer)),
+    blank: await states.blank(sizeGiB),
+  }));
+  await vm.attachDisks(await Promise.all(stacks));
+}
+
+/** Gives the device state. */
+function applyDelta(states: States, vm: Vm, { delta, machine }: Memory): Promise<Uint8Array> {
+  const pool = delta.size > 32 * MIB ? states.bulk : states.quick;
+  return pool
+    .run("applyDelta", states.blobs.path(delta), delta.size, mappedMemory(vm, machine.memoryMiB))
+    .catch((error: unknown) => vm.explain(error));
 }
 
 /** The guest's kernel runs when this returns. Its processes stay frozen if the state is clean. */
@@ -37,30 +46,20 @@ export async function loadVm(states: States, spares: Spares, state: Loadable): P
   const { memory } = state;
   const { blobs } = states;
   await allDone(blobsOf(state).map((blob) => blobs.bring(blob)));
-  const taking = spares.take(specOf(states, state));
-  const applyDelta = async (): Promise<Uint8Array> => {
-    const vm = await taking;
-    const pool = memory.delta.size > 32 * MIB ? states.bulk : states.quick;
-    const target = mappedMemory(vm, memory.machine.memoryMiB);
-    return pool
-      .run("applyDelta", blobs.path(memory.delta), memory.delta.size, target)
-      .catch((error: unknown) => vm.explain(error));
-  };
+  let vm: Vm | undefined;
   try {
+    vm = await spares.take(specOf(states, state));
     // The files are put in place while they are being checked, and nothing runs until they have been.
-    const [devices, vm] = await allDone([
-      applyDelta(),
-      taking,
+    const [devices] = await allDone([
+      applyDelta(states, vm, memory),
+      attachDisks(states, vm, state),
       verifyState(states, state),
-      stacksOf(states, state).then(async (stacks) => (await taking).attachDisks(stacks)),
     ]);
+    if (memory.machine.accel === "tcg") delayFirstTick(devices);
     await vm.load(devices);
     return vm;
   } catch (error) {
-    await taking.then(
-      (vm) => vm.destroy(),
-      () => {},
-    );
+    await vm?.destroy();
     // Damage is what to report, even if QEMU tripped over it first.
     await verifyState(states, state);
     throw error;
