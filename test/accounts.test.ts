@@ -141,5 +141,6 @@ test("an account is deleted only once it has nothing", async () => {
   await daemon.delete("accounts/carol");
   await refused(carol.get("sandboxes"), "unauthorized");
   expect((await daemon.get("usage?groupBy=account")).groups.map(({ key }) => key)).toContain(carol.id);
+  expect((await daemon.get(`usage?groupBy=sandbox&accountId=${carol.id}`)).groups).toMatchObject([{ key: id }]);
   await refused(daemon.delete("accounts/me"), "forbidden");
 });

@@ -1,10 +1,12 @@
 import { stringify } from "csv-stringify/sync";
 import { findAccount } from "../accounts/accounts.ts";
-import { readUsage, TOTALS } from "../billing/usage.ts";
+import { type Actor, nameKey } from "../accounts/actor.ts";
+import { readUsage, TOTALS, wasBilled } from "../billing/usage.ts";
 import { TorporError } from "../errors.ts";
 import type { Core } from "../sandboxes/core.ts";
 import { findSandbox } from "../sandboxes/find.ts";
 import { Usage, UsageQuery } from "../schema/usage.ts";
+import type { Db } from "../store/store.ts";
 import type { App } from "./app.ts";
 
 const plainNumber = new Intl.NumberFormat("en", { useGrouping: false, maximumFractionDigits: 18 });
@@ -17,6 +19,16 @@ function toCsv(usage: Usage, groupBy: string | undefined): string {
     escape_formulas: true,
     cast: { number: (value) => plainNumber.format(value) },
   });
+}
+
+/** The admin may also give the id of a deleted one. */
+async function billedAccount(db: Db, actor: Actor, reference: string): Promise<string> {
+  try {
+    return (await findAccount(db, actor, reference)).id;
+  } catch (error) {
+    if (actor.admin && (await wasBilled(db, nameKey(reference)))) return nameKey(reference);
+    throw error;
+  }
 }
 
 export function usageRoutes(app: App, core: Core): void {
@@ -37,7 +49,7 @@ export function usageRoutes(app: App, core: Core): void {
       if (from !== undefined && to !== undefined && from > to)
         throw new TorporError("invalid_request", "`from` is after `to`.");
       const usage = await readUsage(db, {
-        accountId: account && (await findAccount(db, actor, account)).id,
+        accountId: account && (await billedAccount(db, actor, account)),
         sandboxId: query.sandboxId && (await findSandbox(core, actor, query.sandboxId)).id,
         from,
         to: Math.min(to ?? Number.POSITIVE_INFINITY, core.clock.now()),

@@ -72,3 +72,19 @@ test("two ranges that meet add up to the whole", async () => {
   };
   await fc.assert(fc.asyncProperty(fc.array(stretch), fc.nat(5 * HOUR), holds), { seed: 1, numRuns: 40 });
 });
+
+test("each period has what a report of that range alone has", async () => {
+  const ms = fc.oneof(fc.integer({ min: 1, max: 3 * HOUR }), fc.constant(HOUR / 2));
+  const holds = async (stretches, skipped, groupBy) => {
+    const usage = await billed(stretches);
+    const [from, to] = [START + skipped, Date.parse((await usage()).to)];
+    const { groups } = await usage({ from, groupBy });
+    expect(groups.length > 0).toBe(from < to);
+    const starts = groups.map(({ key }) => Math.max(from, Date.parse(key)));
+    for (const [i, { key: _, name: __, ...totals }] of groups.entries())
+      expect(await usage({ from: starts[i], to: starts[i + 1] ?? to })).toMatchObject(totals);
+  };
+  const stretches = fc.array(fc.tuple(fc.constantFrom("running", "paused"), ms), { maxLength: 30, size: "max" });
+  const unit = fc.constantFrom("hour", "day", "month");
+  await fc.assert(fc.asyncProperty(stretches, fc.nat(3 * HOUR), unit, holds), { seed: 1, numRuns: 60 });
+});
