@@ -9,6 +9,9 @@ import { ApiError, call, send } from "./api.ts";
 
 const LOGIN = "if command -v bash >/dev/null; then exec bash -l; else exec sh -l; fi";
 
+/** Far beyond any paste. A guest can make the terminal answer questions without end, and never read the answers. */
+const MAX_UNSENT = 4_000_000;
+
 export type ShellState = { phase: "connecting" | "open" } | { phase: "lost" | "ended"; reason: string };
 
 async function* eventsOf({ body }: Response): AsyncGenerator<CommandEvent> {
@@ -32,6 +35,7 @@ export class Shell {
   #replaying = false;
   #sentSize = "";
   #typed: BlobPart[] = [];
+  #unsent = 0;
   #sending = false;
 
   constructor(sandboxId: string, terminal: Terminal, onState: (state: ShellState) => void) {
@@ -54,7 +58,7 @@ export class Shell {
         reason: error instanceof ApiError ? error.message : "The connection was cut.",
       }),
     );
-    [this.#reading, this.#id, this.#typed, this.#replaying] = [undefined, undefined, [], false];
+    [this.#reading, this.#id, this.#typed, this.#unsent, this.#replaying] = [undefined, undefined, [], 0, false];
     if (!signal.aborted) this.#onState(last);
   }
 
@@ -73,25 +77,33 @@ export class Shell {
     this.#sending = true;
     try {
       while (this.#id) {
+        const signal = this.#reading?.signal;
         const { cols, rows } = this.#terminal;
         if (this.#sentSize !== `${cols}x${rows}`) {
-          await send("POST", `${this.#commands}/${this.#id}/resize`, { body: { cols, rows } });
+          await send("POST", `${this.#commands}/${this.#id}/resize`, { body: { cols, rows }, signal });
           this.#sentSize = `${cols}x${rows}`;
         } else if (this.#typed.length) {
-          await send("POST", `${this.#commands}/${this.#id}/stdin`, { body: new Blob(this.#typed.splice(0)) });
+          this.#unsent = 0;
+          await send("POST", `${this.#commands}/${this.#id}/stdin`, { body: new Blob(this.#typed.splice(0)), signal });
         } else break;
       }
     } catch (error) {
-      if (!this.#id) return;
-      this.disconnect();
-      this.#onState({ phase: "lost", reason: (error as Error).message });
+      this.#lose((error as Error).message);
     } finally {
       this.#sending = false;
     }
   }
 
-  #type(input: BlobPart): void {
+  #lose(reason: string): void {
+    if (!this.#id || this.#reading?.signal.aborted) return;
+    this.disconnect();
+    this.#onState({ phase: "lost", reason });
+  }
+
+  #type(input: string | Uint8Array<ArrayBuffer>): void {
     if (this.#replaying || !this.#reading) return;
+    this.#unsent += input.length;
+    if (this.#unsent > MAX_UNSENT) return void this.#lose("The shell has left 4 MB of input unread.");
     this.#typed.push(input);
     this.flush();
   }
