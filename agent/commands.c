@@ -6,6 +6,7 @@
 #include <time.h>
 
 #define MAX_NOTE (64 * 1024)
+#define DEFAULT_PIPE (64 * 1024)
 #define LARGEST_PIPE (1024 * 1024)
 // Waking for each write of a flood costs more than its bytes do, so the pipe is made larger and left to fill a little.
 #define FLOOD_BYTES 4096
@@ -157,6 +158,8 @@ void command_input(const struct request *request) {
   if (!command) return;
   if (command->child.input < 0) return reply(request->head.id, -EPIPE);
   command->quick_reads = 0;
+  // Input that has reached the pipe outlasts the session.
+  if (request->head.length > DEFAULT_PIPE) fcntl(command->child.input, F_SETPIPE_SZ, LARGEST_PIPE);
   park_write(request, command->child.input, COMMAND_ID_BYTES);
 }
 

@@ -1,10 +1,11 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { FastifyReply, FastifyRequest } from "fastify";
+import { Collected } from "../collected.ts";
 import type { TorporError } from "../errors.ts";
 import { control, type Described } from "../guest/command-wire.ts";
 import { closeInput, getCommand, listCommands, resizeTerminal, signalCommand, writeInput } from "../guest/commands.ts";
 import type { Guest } from "../guest/guest.ts";
-import { followOutput, isFollowed, type OutputEvent, waitForExit } from "../guest/output.ts";
+import { followOutput, isFollowed, type OutputEvent, RETURN_MS, waitForExit } from "../guest/output.ts";
 import type { Core } from "../sandboxes/core.ts";
 import { type Launch, launch } from "../sandboxes/exec.ts";
 import { type Use, use } from "../sandboxes/use.ts";
@@ -17,7 +18,7 @@ import { sendStream, sendWhenReady } from "./streams.ts";
 
 const MAX_RESULT_BYTES = 32 * 2 ** 20;
 /** How long a command outlives a caller that has an idempotency key, and so may be about to retry. */
-const RETRY_GRACE_MS = 10_000;
+
 const tags = ["commands"];
 const one = { tags, params: S.ByCommand, response: { 200: S.Command } };
 
@@ -44,22 +45,6 @@ function streamCommand(
   }
   const onError = (error: TorporError): string => line({ type: "error", ...errorBody(error) });
   return sendStream(reply, lines(), { type: "application/x-ndjson", signal, onError });
-}
-
-/** One growing buffer, since a guest may send its output a byte at a time. */
-class Collected {
-  #bytes = Buffer.alloc(0);
-  #length = 0;
-
-  add(data: Buffer): void {
-    const needed = this.#length + data.length;
-    if (needed > this.#bytes.length) this.#bytes = Buffer.concat([this.#bytes], Math.min(2 * needed, MAX_RESULT_BYTES));
-    this.#length += data.copy(this.#bytes, this.#length);
-  }
-
-  toString(): string {
-    return this.#bytes.toString("utf8", 0, this.#length);
-  }
 }
 
 async function collect(events: AsyncIterable<OutputEvent>): Promise<S.ExecResult> {
@@ -125,12 +110,12 @@ export function commandRoutes(app: App, core: Core): void {
       const { guest, command } = sandbox;
       const mayRetry = idempotencyKey(request) !== undefined;
       try {
-        const events = followOutput(guest, command.id, { signal, lossless: true });
+        const events = followOutput(guest, command.id, { signal, lossless: true, mayReturn: mayRetry });
         await (request.query.stream
           ? streamCommand(reply, command, events, signal)
           : sendWhenReady(reply, collect(events), signal));
       } finally {
-        if (signal.aborted) abandon(guest, command.id, mayRetry ? RETRY_GRACE_MS : 0).catch(() => {});
+        if (signal.aborted) abandon(guest, command.id, mayRetry ? RETURN_MS : 0).catch(() => {});
         else if (!mayRetry) control(guest, command.id, "release", 0, { passive: true }).catch(() => {});
       }
     },
@@ -185,7 +170,9 @@ export function commandRoutes(app: App, core: Core): void {
       const command = await getCommand(guest, request.params.commandId);
       const { offset, follow, keepAwake = !command.pty } = request.query;
       if (!keepAwake) sandbox[Symbol.dispose]();
-      const events = follow ? followOutput(guest, command.id, { offset, signal }) : outputSoFar(guest, command, offset);
+      // Whoever follows an exec is its caller, back after a lost connection.
+      const reading = { offset, signal, lossless: !command.background, mayReturn: !command.background };
+      const events = follow ? followOutput(guest, command.id, reading) : outputSoFar(guest, command, offset);
       await streamCommand(reply, command, events, signal);
     },
   );

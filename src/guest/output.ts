@@ -1,8 +1,10 @@
 /** Reads a command's output from an offset, holding the command back for readers that keep up. */
+
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Exit } from "../schema/commands.ts";
 import { longs } from "./batch.ts";
 import { ask, control, parseOutput, type Run } from "./command-wire.ts";
+import { outputBytes } from "./commands.ts";
 import type { Guest } from "./guest.ts";
 import { malformed } from "./linux.ts";
 import { forgetUsers } from "./users.ts";
@@ -10,6 +12,8 @@ import { Op } from "./wire.ts";
 
 /** A reader that takes nothing for this long stops holding its command back, and may then see a gap. */
 export const STALL_MS = 10_000;
+/** How long a caller whose connection was lost has to come back. */
+export const RETURN_MS = 10_000;
 /** A reply costs the guest far more than its bytes, so a reader that has caught up with a flood lets more gather. */
 const GATHER_FROM_BYTES = 4096;
 const GATHER_MS = 3;
@@ -22,22 +26,32 @@ export interface FollowOptions {
   signal?: AbortSignal | undefined;
   /** The command waits for this reader however long it takes, as it would for a pipe. */
   lossless?: boolean;
+  /** If the signal aborts, the command waits a while for a new reader, and still has what was on its way to this one. */
+  mayReturn?: boolean;
 }
 
 interface Reader {
   id: string;
   offset: number;
+  /** How much before `offset` it may need again. */
+  behind: number;
+  /** It only keeps the place of one that may return. */
+  gone?: boolean;
 }
 
 const readersOf = new WeakMap<Guest, Set<Reader>>();
 
+function readers(guest: Guest, id: string): Reader[] {
+  return [...(readersOf.get(guest) ?? [])].filter((reader) => reader.id === id);
+}
+
 function floorOf(guest: Guest, id: string): number {
-  const offsets = [...(readersOf.get(guest) ?? [])].filter((reader) => reader.id === id).map(({ offset }) => offset);
-  return offsets.length ? Math.min(...offsets) : NO_FLOOR;
+  const floors = readers(guest, id).map(({ offset, behind }) => Math.max(0, offset - behind));
+  return floors.length ? Math.min(...floors) : NO_FLOOR;
 }
 
 export function isFollowed(guest: Guest, id: string): boolean {
-  return floorOf(guest, id) !== NO_FLOOR;
+  return readers(guest, id).some(({ gone }) => !gone);
 }
 
 async function readOutput(guest: Guest, id: string, offset: number, signal: AbortSignal | undefined) {
@@ -51,18 +65,19 @@ async function readOutput(guest: Guest, id: string, offset: number, signal: Abor
 export async function* followOutput(
   guest: Guest,
   id: string,
-  { offset = 0, signal, lossless }: FollowOptions = {},
+  { offset = 0, signal, lossless, mayReturn }: FollowOptions = {},
 ): AsyncGenerator<OutputEvent> {
-  const readers = readersOf.get(guest) ?? new Set();
-  readersOf.set(guest, readers);
-  const reader = { id, offset };
+  const all = readersOf.get(guest) ?? new Set();
+  readersOf.set(guest, all);
+  for (const other of readers(guest, id)) if (other.gone) all.delete(other);
+  const reader: Reader = { id, offset, behind: mayReturn ? outputBytes(guest.memoryMiB) / 2 : 0 };
   const leave = (): void => {
-    if (readers.delete(reader)) control(guest, id, "floor", floorOf(guest, id), { passive: true }).catch(() => {});
+    if (all.delete(reader)) control(guest, id, "floor", floorOf(guest, id), { passive: true }).catch(() => {});
   };
   let stall: NodeJS.Timeout | undefined;
   try {
     for (;;) {
-      readers.add(reader);
+      all.add(reader);
       const asked = reader.offset;
       const { status, runs } = await readOutput(guest, id, reader.offset, signal);
       if (!lossless) stall = setTimeout(leave, STALL_MS);
@@ -80,7 +95,10 @@ export async function* followOutput(
     }
   } finally {
     clearTimeout(stall);
-    leave();
+    // The new reader may have come before this one's connection was seen to be lost.
+    reader.gone = mayReturn === true && signal?.aborted === true && readers(guest, id).length === 1;
+    if (reader.gone) setTimeout(leave, RETURN_MS).unref();
+    else leave();
   }
 }
 

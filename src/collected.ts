@@ -1,0 +1,19 @@
+/** Bytes in one growing buffer, since a guest may send them one at a time. */
+export class Collected {
+  #bytes = Buffer.alloc(0);
+  #length = 0;
+
+  add(data: Buffer): void {
+    const needed = this.#length + data.length;
+    if (needed > this.#bytes.length) {
+      const larger = Buffer.allocUnsafe(2 * needed);
+      this.#bytes.copy(larger, 0, 0, this.#length);
+      this.#bytes = larger;
+    }
+    this.#length += data.copy(this.#bytes, this.#length);
+  }
+
+  toString(): string {
+    return this.#bytes.toString("utf8", 0, this.#length);
+  }
+}
