@@ -188,14 +188,23 @@ describe("on a bad network", () => {
     expect(proxy.cuts).toBe(9);
   });
 
+  test("output that outruns what the guest keeps survives a cut", async () => {
+    using proxy = await flakyProxy(daemon.url);
+    const sandbox = await new Torpor({ ...at, url: proxy.url }).get("shared");
+    proxy.plan = [20_000_000, 20_000_000];
+    const { stdout, truncated } = await sandbox.exec("head -c 80M /dev/zero");
+    expect([stdout.length, truncated, proxy.cuts]).toEqual([80 * 2 ** 20, false, 2]);
+  });
+
   test("a command carries on across a restart of the daemon", async () => {
     let restarted;
     const onStdout = () => {
       restarted ??= daemon.restart().then(() => daemon.write(box.id, "go", ""));
     };
-    const result = await box.exec("echo before; until [ -e go ]; do sleep 0.2; done; echo after; exit 7", { onStdout });
+    const line = "sleep 1; echo before; until [ -e go ]; do sleep 0.2; done; wc -c; exit 7";
+    const result = await box.exec(line, { onStdout, stdin: "x".repeat(1_000_000) });
     await restarted;
-    expect(result).toMatchObject({ exitCode: 7, stdout: "before\nafter\n" });
+    expect(result).toMatchObject({ exitCode: 7, stdout: "before\n1000000\n" });
   });
 });
 
@@ -207,6 +216,9 @@ describe("files", () => {
     expect([await box.files.exists(path), await sh(box, "'a dir/run'")]).toEqual([false, "hi"]);
     await sh(box, "cd 'a dir'; touch {1..1100}");
     expect(new Set((await box.files.list("a dir")).map(({ name }) => name)).size).toBe(1101);
+    await sh(box, "truncate -s 1T 'a dir/vast'");
+    await expect(box.files.read("a dir/vast")).rejects.toMatchObject({ code: "too_large" });
+    await expect(box.files.readBytes("a dir/run", { maxBytes: 6 })).rejects.toThrow("over 6 bytes");
     await box.files.remove("a dir", { recursive: true });
     await expect(box.files.read("/etc/shadow")).rejects.toThrow(sdk.ForbiddenError);
   });
@@ -251,6 +263,32 @@ describe("files", () => {
     expect(await box.download("alias", copy)).toMatchObject({ files: 25, skipped: ["out"] });
     await run("diff", ["-r", "--no-dereference", source, copy]);
     await expect(box.upload(source, "/etc")).rejects.toThrow("Permission denied");
+  });
+
+  test("a directory is merged into one that has files only if the caller asked for a directory", async () => {
+    const project = fs.mkdtempSync(join(scratch, "project-"));
+    fs.writeFileSync(join(project, "Makefile"), "mine");
+    await sh(box, "mkdir report.pdf; printf theirs > report.pdf/Makefile");
+    await expect(box.download("report.pdf", project)).rejects.toThrow('"report.pdf/"');
+    expect(fs.readFileSync(join(project, "Makefile"), "utf8")).toBe("mine");
+    await box.download("report.pdf/", project);
+    expect(fs.readFileSync(join(project, "Makefile"), "utf8")).toBe("theirs");
+  });
+
+  test("an upload keeps modes, and gets through many hard links", async () => {
+    const source = fs.mkdtempSync(join(scratch, "linked-"));
+    for (const name of ["a", "b"]) fs.mkdirSync(join(source, name));
+    for (let i = 0; i < 100; i++) {
+      fs.writeFileSync(join(source, `a/f${i}`), `${i}`);
+      for (const name of [`a/f${i}x`, `b/f${i}`]) fs.linkSync(join(source, `a/f${i}`), join(source, name));
+    }
+    for (const [i, mode] of [0o444, 0o664].entries()) fs.chmodSync(join(source, `a/f${i}`), mode);
+    expect(await box.upload(source, "linked")).toMatchObject({ files: 300 });
+    expect(await sh(box, "cd linked/b; stat -c %a f0 f1; cat f99")).toBe("444\n664\n99");
+  });
+
+  test("input from a file that cannot be opened fails the call, not the process", async () => {
+    await expect(box.exec("cat", { stdin: fs.createReadStream(join(scratch, "none")) })).rejects.toThrow("ENOENT");
   });
 
   test("an imported image takes directories with BusyBox's tar, and with none", async () => {

@@ -1,6 +1,8 @@
 /** Starting commands, in the foreground and the background. */
+import { Readable } from "node:stream";
 import type { Page } from "../schema/basics.ts";
 import type { CommandEvent, Command as CommandInfo, Exec, StartCommand } from "../schema/commands.ts";
+import { MIB } from "../units.ts";
 import { Command, commandPath } from "./command.ts";
 import { ConnectionError, invalid, TorporError } from "./errors.ts";
 import { eventsOf, followOutput, type OutputEvent } from "./output.ts";
@@ -13,7 +15,7 @@ export type StreamOptions = Omit<Exec, "command" | "stdin"> & OnceOptions & { st
 export type ExecEvent = { type: "start"; command: Command } | OutputEvent;
 
 /** Longer input is sent after the start, since a JSON body has a limit. */
-const INLINE_STDIN_CHARS = 2 ** 20;
+const INLINE_STDIN_BYTES = MIB;
 /** The daemon kills a command that has lost its caller anyway, a little later. */
 const KILL_WAIT_MS = 5000;
 
@@ -62,7 +64,7 @@ export class Commands {
   async *stream(line: CommandLine, options: StreamOptions = {}): AsyncGenerator<ExecEvent> {
     const { signal: given, idempotencyKey = newKey(), stdin, ...spec } = options;
     given?.throwIfAborted();
-    const inline = stdin === undefined || (typeof stdin === "string" && stdin.length <= INLINE_STDIN_CHARS);
+    const inline = stdin === undefined || (typeof stdin === "string" && Buffer.byteLength(stdin) <= INLINE_STDIN_BYTES);
     if (!inline && options.idempotencyKey) {
       throw invalid(
         "With `idempotencyKey`, `stdin` must be text of up to 1 MiB, since other input would be sent twice.",
@@ -72,6 +74,8 @@ export class Commands {
     const [stop, hangUp] = [new AbortController(), new AbortController()];
     const abort = (): void => stop.abort(given?.reason);
     given?.addEventListener("abort", abort);
+    // A file that cannot be opened says so at once, before anything reads it.
+    if (stdin instanceof Readable) stdin.on("error", (error) => error.name !== "AbortError" && stop.abort(error));
     const stopped = new Promise<never>((_, reject) => {
       stop.signal.addEventListener("abort", () => reject(stop.signal.reason));
     });

@@ -35,11 +35,13 @@ async function* pack(local: string, tally: Tally): AsyncGenerator<Buffer> {
   const { Pack } = await import("tar/pack");
   const archive = new Pack({
     cwd: local,
-    portable: true,
+
     strict: true,
     filter: (path, stat) => {
       if (!("isFile" in stat) || stat.isDirectory() || stat.isSymbolicLink()) return true;
       if (stat.isFile()) {
+        // As copies: the packer puts off a file's other names, and can wait for them for ever.
+        stat.nlink = 1;
         tally.files++;
         tally.add(stat.size);
       } else tally.skipped.push(posix.normalize(path));
@@ -85,7 +87,7 @@ export async function uploadDirectory(
   tally.path = (await files.mkdir(tally.path, options)).path;
   const tar = readdirSync(local).length > 0 && (await findTar(files, options));
   if (!tar) return uploadEach(files, local, "", tally, options);
-  for await (const _ of outputOf(commands, [tar, "-xof", "-"], {
+  for await (const _ of outputOf(commands, [tar, "-xopf", "-"], {
     ...options,
     cwd: tally.path,
     stdin: pack(local, tally),

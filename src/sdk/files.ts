@@ -1,4 +1,5 @@
 import type { FileEntry } from "../schema/files.ts";
+import { GIB } from "../units.ts";
 import { NotFoundError } from "./errors.ts";
 import {
   bytesOf,
@@ -14,6 +15,11 @@ import {
 export interface FileOptions extends CallOptions {
   /** Whose permissions apply; the image's user unless given. */
   user?: string | undefined;
+}
+
+export interface ReadOptions extends FileOptions {
+  /** A larger file is refused; 1 GiB unless given. */
+  maxBytes?: number | undefined;
 }
 
 export interface WriteOptions extends FileOptions {
@@ -32,12 +38,12 @@ export class Files {
   }
 
   /** As UTF-8 text. */
-  async read(path: string, options?: FileOptions): Promise<string> {
+  async read(path: string, options?: ReadOptions): Promise<string> {
     return (await this.readBytes(path, options)).toString();
   }
 
-  readBytes(path: string, options?: FileOptions): Promise<Buffer> {
-    return this.#transport.read(this.#at("GET", path, options), bytesOf);
+  readBytes(path: string, { maxBytes = GIB, ...options }: ReadOptions = {}): Promise<Buffer> {
+    return this.#transport.read(this.#at("GET", path, options), (response) => bytesOf(response, maxBytes));
   }
 
   /** For a file of any size. */

@@ -16,7 +16,7 @@ export {
   UnauthorizedError,
 } from "./errors.ts";
 export type { EventFilter } from "./events.ts";
-export type { FileOptions, Files, WriteOptions } from "./files.ts";
+export type { FileOptions, Files, ReadOptions, WriteOptions } from "./files.ts";
 export type { ImportOptions } from "./images.ts";
 export type { OutputEvent, OutputOptions } from "./output.ts";
 export { type ExecOptions, type Hold, type ResumeOptions, Sandbox, type WaitOptions } from "./sandbox.ts";

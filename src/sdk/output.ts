@@ -1,6 +1,8 @@
 /** A command's output, as events and as a result. */
+
 import type { IncomingMessage } from "node:http";
 import { StringDecoder } from "node:string_decoder";
+import { Collected } from "../collected.ts";
 import type { CommandEvent, ExecResult, Exit } from "../schema/commands.ts";
 import { CommandError, ConnectionError, errorFrom } from "./errors.ts";
 import { type CallOptions, linesOf, type Transport } from "./transport.ts";
@@ -77,7 +79,11 @@ export async function collect(
   events: AsyncIterable<OutputEvent | { type: "start" }>,
   { onStdout, onStderr, check, maxOutputBytes: room = 256 * 2 ** 20 }: CollectOptions,
 ): Promise<ExecResult> {
-  const sink = (notify: CollectOptions["onStdout"]) => ({ notify, kept: [] as Buffer[], decoder: new StringDecoder() });
+  const sink = (notify: CollectOptions["onStdout"]) => ({
+    notify,
+    kept: new Collected(),
+    decoder: new StringDecoder(),
+  });
   const sinks = { stdout: sink(onStdout), stderr: sink(onStderr) };
   let exit = { exitCode: -1, signal: null, timedOut: false } as Exit;
   let truncated = false;
@@ -87,7 +93,7 @@ export async function collect(
     else if (event.type !== "start") {
       const { notify, kept, decoder } = sinks[event.type];
       truncated ||= event.data.length > room;
-      if (room > 0) kept.push(event.data.subarray(0, room));
+      kept.add(event.data.subarray(0, room));
       room = Math.max(0, room - event.data.length);
       const text = notify && decoder.write(event.data);
       if (text) await notify(text);
@@ -97,8 +103,8 @@ export async function collect(
     const rest = decoder.end();
     if (rest) await notify?.(rest);
   }
-  const text = (name: keyof typeof sinks): string => Buffer.concat(sinks[name].kept).toString();
-  const result = { ...exit, stdout: text("stdout"), stderr: text("stderr"), truncated };
+
+  const result = { ...exit, stdout: `${sinks.stdout.kept}`, stderr: `${sinks.stderr.kept}`, truncated };
   if (check && result.exitCode !== 0) throw new CommandError(result);
   return result;
 }

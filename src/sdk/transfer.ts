@@ -1,15 +1,16 @@
 /** Copying between this machine and a sandbox. */
-import { createReadStream, createWriteStream, statSync } from "node:fs";
+import { createReadStream, createWriteStream, readdirSync, statSync } from "node:fs";
 import { mkdir, realpath, rename, rm } from "node:fs/promises";
 import { basename, dirname, join, posix } from "node:path";
 import { pipeline } from "node:stream/promises";
 import { archiveOf, type Inside, uploadDirectory } from "./directories.ts";
-import { invalid, TorporError } from "./errors.ts";
+import { ConflictError, invalid, TorporError } from "./errors.ts";
 import type { FileOptions, Files } from "./files.ts";
 import { Tally, type Transferred } from "./tally.ts";
 import { draftBeside, Unpacker } from "./unpack.ts";
 
 const READ_BYTES = 2 ** 20;
+const NAMES_A_DIRECTORY = /^~$|(^|\/)\.{0,2}$/;
 
 export interface TransferOptions extends FileOptions {
   /** Called with the bytes of content so far. */
@@ -76,6 +77,13 @@ export async function download(
   const tally = new Tally(local, onProgress);
   if (await isRemoteDirectory(sandbox.files, remote, options)) {
     await mkdir(local, { recursive: true });
+    // Otherwise a guest that was asked for one file could make it a directory, and replace any file under `local`.
+    if (!NAMES_A_DIRECTORY.test(remote) && readdirSync(local).length > 0) {
+      throw new ConflictError(
+        "conflict",
+        `${remote} is a directory, and ${local} is not empty. To merge them, ask for "${remote}/".`,
+      );
+    }
     await new Unpacker(await realpath(local), tally).unpack(archiveOf(sandbox, remote, options));
   } else {
     const found = statSync(local, { throwIfNoEntry: false });

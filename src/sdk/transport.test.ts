@@ -62,6 +62,11 @@ test("an address where nothing has ever answered fails without a wait, and a bad
   await expect(new Torpor({ url: "ftp://127.0.0.1" }).health()).rejects.toThrow("TORPOR_URL");
 });
 
+test("a first call that was cut is tried again, and never reported as unsent", async () => {
+  const dying = await serve(() => dying.close());
+  await expect(new Torpor({ ...dying, retrySecs: 0.3 }).create()).rejects.toMatchObject({ sent: true });
+});
+
 test("a slow answer may start with blank lines, and be an error although its status is 200", async () => {
   const bodies = ['\n\n{"id":"n"}', '\n\n{"error":{"code":"limit_exceeded","message":"Full."}}'];
   const torpor = new Torpor(await serve((response, count) => response.end(bodies[count - 1])));

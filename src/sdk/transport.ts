@@ -80,9 +80,19 @@ export async function* chunksOf<T = Buffer>(response: IncomingMessage, signal?: 
   }
 }
 
-export async function bytesOf(response: IncomingMessage): Promise<Buffer> {
+export async function bytesOf(response: IncomingMessage, maxBytes = Number.POSITIVE_INFINITY): Promise<Buffer> {
   const chunks: Buffer[] = [];
-  for await (const chunk of chunksOf(response)) chunks.push(chunk);
+  let size = 0;
+  for await (const chunk of chunksOf(response)) {
+    size += chunk.length;
+    if (Math.max(size, Number(response.headers["content-length"] ?? 0)) > maxBytes) {
+      throw new TorporError(
+        "too_large",
+        `The file has over ${maxBytes} bytes. Use \`readStream\`, or raise \`maxBytes\`.`,
+      );
+    }
+    chunks.push(chunk);
+  }
   return Buffer.concat(chunks);
 }
 
@@ -201,14 +211,18 @@ export class Transport {
   async read<T>(call: Call, read: (response: IncomingMessage) => T | Promise<T>): Promise<T> {
     const repeatable = call.repeatable ?? (call.method === "GET" || call.idempotencyKey !== undefined);
     const consumed = typeof call.body === "object" && !isBytes(call.body);
+    let cut: ConnectionError | undefined;
     for (const retry = this.retry(call.signal); ; ) {
       try {
         return await read(await this.open(call));
       } catch (error) {
         call.signal?.throwIfAborted();
+        const unsent = error instanceof ConnectionError && !error.sent;
+        if (error instanceof ConnectionError && error.sent) cut = error;
         // An address that has never answered is more likely wrong than restarting.
-        if (consumed || (!this.#reached && error instanceof ConnectionError && !error.sent)) throw error;
-        await retry.after(error, repeatable);
+        if (consumed || (unsent && !cut && !this.#reached)) throw error;
+        // An earlier attempt may have arrived, whatever became of this one.
+        await retry.after((unsent && cut) || error, repeatable);
       }
     }
   }

@@ -1,3 +1,4 @@
+import { execFileSync } from "node:child_process";
 import * as fs from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -51,6 +52,19 @@ test("files, modes and links that stay inside come out as they went in, without 
   expect(tally).toMatchObject({ files: 3, bytes: 5000, skipped: ["passwd", "lib/up", "pipe"] });
   expect(fs.readdirSync(root)).toEqual(["again", "bin", "empty", "lib"]);
   expect(fs.statSync(join(root, "lib/run"))).toMatchObject({ size: 5000, mode: 0o100700, nlink: 2, mtimeMs: 1e12 });
+});
+
+test("an archive that goes on past its end is refused", async () => {
+  const archive = Buffer.concat([tarOf([{ path: "file" }]), Buffer.alloc(2 ** 21)]);
+  await expect(place().unpack(archive, 65_536)).rejects.toThrow("past its end");
+});
+
+test("of two names that are not UTF-8 and read the same, the second is reported", async () => {
+  const { root, unpack } = place();
+  const source = fs.mkdtempSync(join(scratch, "latin-"));
+  for (const name of ["caf\xe8", "caf\xe9"]) fs.writeFileSync(Buffer.from(join(source, name), "latin1"), "");
+  const tally = await unpack(execFileSync("tar", ["-cf", "-", "."], { cwd: source }));
+  expect([tally.files, tally.skipped]).toEqual([1, fs.readdirSync(root)]);
 });
 
 test("a name or hard link outside the directory is refused", async () => {

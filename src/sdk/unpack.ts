@@ -2,13 +2,17 @@
  * Unpacks an archive that a hostile guest wrote. Every parent of what it writes is a real directory under the root, and
  * every name is put in place by a rename, which replaces a link rather than following it.
  */
+
 import * as fs from "node:fs";
 import { dirname, join, sep } from "node:path";
 import type { ReadEntry } from "tar";
+import { MIB } from "../units.ts";
 import { TorporError } from "./errors.ts";
 import type { Tally } from "./tally.ts";
 
 const MAX_DEPTH = 256;
+/** tar pads its last record with a few kilobytes. */
+const MAX_PADDING_BYTES = MIB;
 
 export function draftBeside(path: string): string {
   return join(dirname(path), `.torpor-${crypto.randomUUID()}`);
@@ -42,6 +46,8 @@ export class Unpacker {
   readonly #tally: Tally;
   /** Stays true, since a rename cannot put a file or a link where a directory is. */
   readonly #directories = new Set<string>();
+  /** Paths with bytes that are not UTF-8, of which several can decode to one. */
+  readonly #garbled = new Set<string>();
   #draft: string | undefined;
   #fd: number | undefined;
 
@@ -62,8 +68,18 @@ export class Unpacker {
     const plainStart = Buffer.alloc(512);
     new Header({ path: "./", type: "Directory", size: 0 }).encode(plainStart);
     parser.write(plainStart);
+    let padding: number | undefined;
+    // The parser would keep all that follows.
+    parser.on("eof", () => {
+      padding ??= 0;
+    });
     try {
-      for await (const chunk of archive) parser.write(chunk);
+      for await (const chunk of archive) {
+        if (padding === undefined) parser.write(chunk);
+        else padding += chunk.length;
+        if ((padding ?? 0) > MAX_PADDING_BYTES)
+          throw refuse(".", "the guest sent a broken archive (it goes on past its end)");
+      }
       parser.end();
     } finally {
       if (this.#fd !== undefined) fs.closeSync(this.#fd);
@@ -76,6 +92,7 @@ export class Unpacker {
     const { type, linkpath = "" } = entry;
     if (type === "Directory") this.#enter(parts, entry.mode);
     else if (parts.length === 0) throw refuse(entry.path, "it has no name");
+    else if (this.#clashes(parts.join("/"))) this.#tally.skipped.push(parts.join("/"));
     else if (type === "File" || type === "OldFile") this.#write(this.#begin(parts), entry);
     else if (type === "Link") this.#link(parts, linkpath);
     else if (type === "SymbolicLink" && staysInside(linkpath, parts.length - 1)) {
@@ -84,6 +101,12 @@ export class Unpacker {
       finish();
     } else this.#tally.skipped.push(parts.join("/"));
     entry.resume();
+  }
+
+  #clashes(path: string): boolean {
+    if (this.#garbled.has(path)) return true;
+    if (path.includes("\uFFFD")) this.#garbled.add(path);
+    return false;
   }
 
   #enter(parts: string[], mode = 0o777): string {
