@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import socket
 import threading
+import time
 from contextlib import suppress
 
 import httpx
@@ -81,12 +82,24 @@ class Relay:
         self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
         self.cuts = []
         """For each cut to come, how many more bytes of answers get through first."""
+        self._callers, self._down_until = [], 0
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def outage(self, secs):
+        self._down_until = time.monotonic() + secs
+        for caller in self._callers:
+            with suppress(OSError):
+                caller.shutdown(socket.SHUT_RDWR)
 
     def _accept(self):
         with suppress(OSError):
             while True:
-                near, far = self.listener.accept()[0], socket.create_connection(self._daemon)
+                near = self.listener.accept()[0]
+                if time.monotonic() < self._down_until:
+                    near.close()
+                    continue
+                self._callers.append(near)
+                far = socket.create_connection(self._daemon)
                 threading.Thread(target=self._copy, args=(near, far, []), daemon=True).start()
                 threading.Thread(target=self._copy, args=(far, near, self.cuts), daemon=True).start()
 

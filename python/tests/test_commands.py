@@ -1,6 +1,8 @@
 import io
 import itertools
+import os
 import random
+import time
 
 import pytest
 
@@ -39,6 +41,23 @@ def test_input_that_fails_is_not_taken_for_the_whole(sandbox):
     with pytest.raises(OSError, match="the source broke"):
         sandbox.exec("cat && touch complete", stdin=broken())
     assert not sandbox.files.exists("complete")
+
+
+def test_a_pipe_is_read_from_its_buffer_on_and_left_alone_afterwards(sandbox):
+    ends = os.pipe()
+    with open(ends[0], "rb") as pipe, open(ends[1], "wb", buffering=0) as writer:
+        writer.write(b"mine\nits\n")
+        assert pipe.readline() == b"mine\n"
+        assert sandbox.exec(["head", "-1"], stdin=pipe).stdout == "its\n"
+        writer.write(b"mine again\n")
+        time.sleep(0.3)
+        writer.close()
+        assert pipe.read() == b"mine again\n"
+
+
+def test_a_key_of_ones_own_does_not_go_with_input_that_would_be_sent_twice(sandbox):
+    with pytest.raises(torpor.InvalidRequestError, match="sent twice"):
+        sandbox.exec("cat", stdin=b"bytes", idempotency_key="mine")
 
 
 def test_leaving_a_stream_kills_its_command(sandbox):

@@ -1,6 +1,7 @@
 import json
 import socket
 import subprocess
+import threading
 import uuid
 
 import pytest
@@ -60,6 +61,29 @@ def test_an_address_where_nothing_listens_fails_with_advice(connect):
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(torpor.ConnectionFailedError, match="torpor serve"):
             connect(f"127.0.0.1:{unused.getsockname()[1]}", retry_secs=3600).health()
+
+
+def test_a_first_call_that_was_cut_is_never_reported_as_unsent(connect):
+    listener = socket.create_server(("127.0.0.1", 0))
+
+    def take_one_and_go():
+        with listener, listener.accept()[0] as caller:
+            caller.recv(1)
+
+    threading.Thread(target=take_one_and_go).start()
+    with pytest.raises(torpor.ConnectionFailedError) as failure:
+        connect(f"127.0.0.1:{listener.getsockname()[1]}", retry_secs=0.3).create()
+    assert failure.value.sent
+
+
+def test_input_that_an_outage_cuts_ends_its_command(flaky, relay, sandbox):
+    def source():
+        yield "half"
+        relay.outage(1)
+        yield from ["rest" * 100_000] * 100
+
+    with pytest.raises(torpor.ConnectionFailedError):
+        flaky.get(sandbox.id).exec("wc -c", stdin=source())
 
 
 def test_the_local_key_goes_to_the_local_daemon_alone(tmp_path):

@@ -17,6 +17,8 @@ def test_files(sandbox):
     assert files.read(name) == "é\r\n"
     files.write("d/big", DATA)
     assert files.read_bytes("d/big") == b"".join(files.read_stream("d/big")) == DATA
+    with pytest.raises(torpor.TorporError, match="raise `max_bytes`"):
+        files.read_bytes("d/big", max_bytes=len(DATA) - 1)
     files.move("d/big", f"{files.mkdir('d/e').path}/big")
     assert [(entry.name, entry.type) for entry in files.list("d")] == [("a b+&#%é", "file"), ("e", "directory")]
     with pytest.raises(torpor.ForbiddenError):
@@ -53,6 +55,9 @@ def test_a_file_goes_there_and_back(sandbox, tmp_path):
     with pytest.raises(torpor.NotFoundError):
         sandbox.download("missing", tmp_path / "tool")
     assert sorted(os.listdir(tmp_path)) == ["back", "tool"]
+    (tmp_path / "link").symlink_to("tool")
+    sandbox.download("/etc/hostname", tmp_path / "link")
+    assert ((tmp_path / "link").is_symlink(), (tmp_path / "tool").read_text()) == (True, f"{sandbox.id}\n")
 
 
 def test_a_directory_goes_there_and_back(sandbox, tmp_path):
@@ -67,6 +72,12 @@ def test_a_directory_goes_there_and_back(sandbox, tmp_path):
     assert sandbox.download("tree", copy) == torpor.Transferred(str(copy), 2, len(DATA), ["outside"])
     assert (copy / "sub/inside").read_bytes() == (copy / "sub" / ("é" * 100)).read_bytes() == DATA
     assert (copy / "sub/empty").is_dir()
+    (copy / "-twin").write_text("mine")
+    with pytest.raises(torpor.ConflictError, match='"tree/"'):
+        sandbox.download("tree", copy)
+    assert (copy / "-twin").read_text() == "mine"
+    sandbox.download("tree/", copy)
+    assert (copy / "-twin").read_bytes() == DATA
     with pytest.raises(torpor.TorporError, match="Permission denied"):
         sandbox.upload(source, "/etc")
 
@@ -110,3 +121,14 @@ def test_no_archive_reaches_outside_its_directory(tmp_path):
 def test_a_broken_archive_is_refused(tmp_path):
     with pytest.raises(torpor.TorporError, match="broken archive"):
         unpack(io.BytesIO(DATA), tmp_path, torpor.Transferred(""))
+
+
+@pytest.mark.parametrize(("shared", "own", "cause"), [({"a": "b"}, {}, "global"), ({}, {"a": "b" * 2**20}, "1 MiB")])
+def test_headers_that_would_fill_the_memory_are_refused(tmp_path, shared, own, cause):
+    archive, entry = io.BytesIO(), tarfile.TarInfo("file")
+    entry.pax_headers = own
+    with tarfile.open(fileobj=archive, mode="w", pax_headers=shared) as tar:
+        tar.addfile(entry, io.BytesIO())
+    archive.seek(0)
+    with pytest.raises(torpor.TorporError, match=cause):
+        unpack(archive, tmp_path, torpor.Transferred(""))

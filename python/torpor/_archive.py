@@ -11,12 +11,13 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
-from typing import IO
+from typing import IO, Any, cast
 
 from .errors import TorporError
 from .records import Transferred
 
 _MAX_DEPTH = 256
+_MAX_HEADER_BYTES = 2**20
 
 
 @contextmanager
@@ -109,11 +110,27 @@ def _place(root: Path, tar: tarfile.TarFile, entry: tarfile.TarInfo, tally: Tran
         tally.skipped.append("/".join(parts))
 
 
+class _Bounded:
+    """tarfile reads a header whole, however large it claims to be. It reads content in smaller pieces than this."""
+
+    def __init__(self, archive: IO[bytes]) -> None:
+        self._read, self.seek, self.tell, self.seekable = archive.read, archive.seek, archive.tell, archive.seekable
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MAX_HEADER_BYTES:
+            raise tarfile.ReadError("a header is over 1 MiB")
+        return self._read(size)
+
+
 def unpack(archive: IO[bytes], root: Path, tally: Transferred) -> None:
     try:
-        with tarfile.open(fileobj=archive, mode="r:") as tar:
+        with tarfile.open(fileobj=cast(IO[bytes], _Bounded(archive)), mode="r:") as tar:
             reached = -1
-            for entry in tar:
+            while entry := tar.next():
+                # tarfile keeps every entry, each with a copy of these.
+                if tar.pax_headers:
+                    raise tarfile.ReadError("it has a global header")
+                cast(Any, tar).members.clear()
                 # In some versions of Python, a negative size sends tarfile round in circles.
                 if entry.size < 0 or entry.offset_data <= reached:
                     raise tarfile.ReadError("an entry has a negative size")

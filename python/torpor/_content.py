@@ -1,13 +1,20 @@
 """Bodies, in and out, a piece at a time."""
 
+import math
+import os
+import selectors
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from contextlib import aclosing
+from io import BufferedReader, FileIO
 from pathlib import Path
+from typing import TypeGuard
 
 from ._io import Chunks, Io
+from .errors import TorporError
 from .options import Content
 
 PIECE_BYTES = 2**20
+_LOOK_SECS = 0.1
 
 
 def as_bytes(piece: str | bytes | bytearray) -> bytes:
@@ -19,11 +26,42 @@ def is_whole(content: object) -> bool:
     return isinstance(content, str | bytes | bytearray)
 
 
-async def pieces_of(io: Io, content: Content) -> Chunks:
+def _is_pipe(content: object) -> TypeGuard[BufferedReader]:
+    plain = isinstance(content, BufferedReader) and isinstance(content.raw, FileIO) and not content.seekable()
+    # Windows cannot wait for one.
+    return plain and os.name == "posix"
+
+
+async def _pieces_of_pipe(io: Io, pipe: BufferedReader, check: Callable[[], None]) -> Chunks:
+    """Never blocks in a read, which would keep the program from exiting and take input that is not meant for it."""
+    blocking = os.get_blocking(pipe.fileno())
+    os.set_blocking(pipe.fileno(), False)
+    try:
+        buffered = pipe.read1(PIECE_BYTES)
+    finally:
+        os.set_blocking(pipe.fileno(), blocking)
+    if buffered:
+        yield buffered
+    with selectors.DefaultSelector() as waiting:
+        waiting.register(pipe, selectors.EVENT_READ)
+        while True:
+            ready = await io.offload(lambda: waiting.select(_LOOK_SECS))
+            check()
+            if ready:
+                if not (piece := pipe.read1(PIECE_BYTES)):
+                    return
+                yield piece
+
+
+async def pieces_of(io: Io, content: Content, check: Callable[[], None] = lambda: None) -> Chunks:
+    """`check` is called while a pipe or terminal is silent, and raises to give up on it."""
     if isinstance(content, str | bytes | bytearray):
         whole = content if isinstance(content, bytes) else as_bytes(content)
         for at in range(0, len(whole), PIECE_BYTES):
             yield whole[at : at + PIECE_BYTES]
+    elif _is_pipe(content):
+        async for part in _pieces_of_pipe(io, content, check):
+            yield part
     elif isinstance(content, AsyncIterable):
         async for piece in content:
             yield as_bytes(piece)
@@ -51,8 +89,15 @@ async def counted(chunks: Chunks, report: Callable[[int], object]) -> Chunks:
             report(total)
 
 
-async def joined(chunks: Chunks) -> bytes:
-    return b"".join([chunk async for chunk in chunks])
+async def joined(chunks: Chunks, max_bytes: float = math.inf) -> bytes:
+    kept, size = [], 0
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            if (size := size + len(chunk)) > max_bytes:
+                advice = "Use `read_stream`, or raise `max_bytes`."
+                raise TorporError("too_large", f"The file has over {max_bytes} bytes. {advice}")
+            kept.append(chunk)
+    return b"".join(kept)
 
 
 async def lines_of(chunks: Chunks) -> AsyncGenerator[bytes, None]:

@@ -14,7 +14,7 @@ from ._io import Chunks
 from ._modes import Async
 from ._transport import Transport
 from .commands import run_in_foreground
-from .errors import InvalidRequestError, NotFoundError, TorporError
+from .errors import ConflictError, InvalidRequestError, NotFoundError, TorporError
 from .files import Files
 from .options import Content, TransferOptions
 from .records import Exit, Gap, Output, Transferred
@@ -35,7 +35,7 @@ class Transfer:
                 await self._io.offload(partial(pack, local, archive, tally))
                 archive.seek(0)
                 await self._files.mkdir(remote, user=self._user)
-                async for _ in self._tar(["-xof", "-"], remote, counted(pieces_of(self._io, archive), self._report)):
+                async for _ in self._tar(["-xopf", "-"], remote, counted(pieces_of(self._io, archive), self._report)):
                     pass
             return tally
         if remote.endswith("/") or await self._is_directory(remote):
@@ -54,6 +54,10 @@ class Transfer:
         if await self._is_directory(remote):
             tally = Transferred(local)
             path.mkdir(parents=True, exist_ok=True)
+            # Otherwise a guest that was asked for one file could make it a directory, and replace others here.
+            if remote != "~" and posixpath.basename(remote) not in ("", ".", "..") and any(path.iterdir()):
+                advice = f'To merge them, ask for "{remote}/".'
+                raise ConflictError("conflict", f"{remote} is a directory, and {local} is not empty. {advice}")
             with TemporaryFile(dir=path) as archive:
                 await self._save(self._tar(["-cf", "-", "."], remote, None), archive)
                 archive.seek(0)
@@ -62,6 +66,9 @@ class Transfer:
         # The name comes from the caller's path, never from the guest.
         if local.endswith(os.sep) or path.is_dir():
             path /= posixpath.basename(remote)
+        # A link that the caller names, as /dev/stdout is, stands for its file.
+        elif path.is_file() and path.is_symlink():
+            path = path.resolve()
         entry = await self._files.stat(remote, user=self._user)
         chunks = self._files.read_stream(remote, user=self._user)
         # Such as /dev/null, which must not be replaced.

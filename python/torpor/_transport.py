@@ -139,16 +139,20 @@ class Transport:
 
     async def read(self, call: Call, read: Callable[[Chunks], Awaitable[T]]) -> T:
         """Makes the call and reads its answer, again if that fails and is safe."""
-        retry = self.retry()
+        retry, cut = self.retry(), None
+        repeatable = call.repeatable or call.method == "GET" or bool(call.idempotency_key)
         while True:
             try:
                 return await read(await self.open(call))
             except TorporError as error:
                 unsent = isinstance(error, ConnectionFailedError) and not error.sent
+                if isinstance(error, ConnectionFailedError) and error.sent:
+                    cut = error
                 # An address that has never answered is more likely wrong than restarting.
-                if call.single_attempt or (unsent and not self._reached):
+                if call.single_attempt or (unsent and not cut and not self._reached):
                     raise
-                await retry.after(error, call.repeatable or call.method == "GET" or bool(call.idempotency_key))
+                # An earlier attempt may have arrived, whatever became of this one.
+                await retry.after(cut if unsent and cut else error, repeatable)
 
     async def stream(self, call: Call) -> Chunks:
         """Only the opening is retried."""

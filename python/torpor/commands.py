@@ -10,7 +10,7 @@ from ._modes import Async, M, method, stream_method
 from ._output import OutputEvent, RawEvents, collect, events_of, follow_output
 from ._transport import Call, Remote, Transport, once
 from ._wire import Fields, given, parse
-from .errors import ConnectionFailedError, TorporError
+from .errors import ConnectionFailedError, TorporError, invalid
 from .options import CollectOptions, CommandLine, Content, LaunchOptions
 from .records import CommandInfo, ExecResult, Exit
 
@@ -94,11 +94,14 @@ class _Feeder:
         self._stopped = True
         self._cancel()
 
+    def _check(self) -> None:
+        if self._stopped:
+            raise TorporError("conflict", "The command has ended.")
+
     async def _pieces(self) -> Chunks:
         try:
-            async for piece in pieces_of(self._command._transport.io, self._stdin):
-                if self._stopped:
-                    raise TorporError("conflict", "The command has ended.")
+            async for piece in pieces_of(self._command._transport.io, self._stdin, self._check):
+                self._check()
                 yield piece
         except Exception as error:
             self.failure = error
@@ -112,9 +115,10 @@ class _Feeder:
             # A command need not read all its input. Whatever else the daemon refuses shows in the output too.
             if not isinstance(error, TorporError) or error.code in ("connection_failed", "unavailable"):
                 self.failure = self.failure or error
-        # The command must not take a part of its input for the whole.
+        # The command must neither take a part of its input for the whole, nor wait for the rest for ever.
         if self.failure and not self._stopped:
-            await _kill_quietly(self._command)
+            with suppress(TorporError):
+                await self._command.kill()
 
 
 async def _started(chunks: Chunks) -> tuple[dict[str, Any], RawEvents]:
@@ -128,7 +132,9 @@ async def run_in_foreground(
     transport: Transport, mode: type[M], sandbox_path: str, line: CommandLine, stdin: Content | None, options: Fields
 ) -> AsyncGenerator[Command[M] | OutputEvent, None]:
     # Other input is sent after the start, since a JSON body is text and has a limit.
-    inline = stdin is None or (isinstance(stdin, str) and len(stdin) <= PIECE_BYTES)
+    inline = stdin is None or (isinstance(stdin, str) and len(stdin.encode()) <= PIECE_BYTES)
+    if not inline and options.get("idempotency_key"):
+        raise invalid("With `idempotency_key`, `stdin` must be text of up to 1 MiB. Other input would be sent twice.")
     spec = given({**options, "command": line, **({"stdin": stdin} if inline else {"open_stdin": True})})
     answer, events = await transport.read(once(f"{sandbox_path}/exec", spec, stream=True), _started)
     command = Command(transport, Async, sandbox_path, answer)

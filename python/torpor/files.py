@@ -9,6 +9,8 @@ from .errors import NotFoundError
 from .options import Content
 from .records import FileEntry
 
+_MAX_READ_BYTES = 2**30
+
 
 class Files(Remote[M]):
     """A sandbox's files. A path is absolute, starts with `~`, or is relative to where commands start.
@@ -19,14 +21,17 @@ class Files(Remote[M]):
     def _reading(self, path: str, user: str | None) -> Call:
         return Call("GET", self._path, query={"path": path, "user": user})
 
-    @method
-    async def read(self, path: str, *, user: str | None = None) -> str:
-        """As UTF-8 text."""
-        return (await self._transport.read(self._reading(path, user), joined)).decode()
+    async def _whole(self, path: str, user: str | None, max_bytes: int) -> bytes:
+        return await self._transport.read(self._reading(path, user), lambda chunks: joined(chunks, max_bytes))
 
     @method
-    async def read_bytes(self, path: str, *, user: str | None = None) -> bytes:
-        return await self._transport.read(self._reading(path, user), joined)
+    async def read(self, path: str, *, user: str | None = None, max_bytes: int = _MAX_READ_BYTES) -> str:
+        """As UTF-8 text."""
+        return (await self._whole(path, user, max_bytes)).decode()
+
+    @method
+    async def read_bytes(self, path: str, *, user: str | None = None, max_bytes: int = _MAX_READ_BYTES) -> bytes:
+        return await self._whole(path, user, max_bytes)
 
     @stream_method
     def read_stream(self, path: str, *, user: str | None = None) -> Chunks:
