@@ -1,4 +1,5 @@
 import { once } from "node:events";
+import { setFlagsFromString } from "node:v8";
 import { pino } from "pino";
 import { startDaemon } from "../daemon/daemon.ts";
 import { signInLink } from "../dashboard/routes.ts";
@@ -8,6 +9,8 @@ import { readSettings } from "../settings.ts";
 export async function runServe(flags: Partial<Record<string, string>>): Promise<void> {
   const settings = readSettings(process.env, flags);
   process.umask(0o077);
+  // After a rest, V8 leaves the heap so little room that a transfer's buffers cause a full collection every 10 MB.
+  setFlagsFromString("--heap-growing-percent=200");
   const starting = new AbortController();
   const told = Promise.race(
     ["SIGINT", "SIGTERM", "SIGHUP"].map((name) => once(process, name, { signal: starting.signal })),
