@@ -63,6 +63,11 @@ test("an arm64 guest pauses, resumes, forks, rolls back and is adopted", async (
     await witness.check();
   }
   expect((await daemon.get(`sandboxes/${id}/files/list?path=folder`)).items).toMatchObject([{ name: "file", size: 4 }]);
+  // tail keeps all of a line.
+  await daemon.sh(id, "head -c 200M /dev/zero | tail -n 1 > /dev/null");
+  expect((await daemon.pause(id)).storedBytes).toBeLessThan(40 * 2 ** 20);
+  await daemon.resume(id);
+  await witness.check();
   const before = Math.floor(Date.now() / 1000) - 1;
   expect(Number(await daemon.sh(id, "date +%s"))).toBeGreaterThanOrEqual(before);
 

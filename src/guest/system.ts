@@ -95,9 +95,17 @@ export async function prepareKernel(guest: Guest, disks: number): Promise<void> 
       // Background work would dirty memory that every pause must then save.
       batch.write(batch.open("/proc/sys/vm/compaction_proactiveness", O.WRONLY), "0");
       batch.write(batch.open("/proc/sys/vm/stat_interval", O.WRONLY), "60");
+      // Each CPU would keep up to an eighth of the memory on a free list of its own, where a save takes it to be in use.
+      batch.write(batch.open("/proc/sys/vm/percpu_pagelist_high_fraction", O.WRONLY), "100000");
     },
     URGENT,
   );
+}
+
+/** The physical address of the kernel's VMCOREINFO note. */
+export async function findKernelNote(guest: Guest): Promise<number> {
+  const read = (batch: Batch): Step => batch.read(batch.open("/sys/kernel/vmcoreinfo", O.RDONLY), 64);
+  return Number.parseInt((await guest.run("find the kernel's note", read, URGENT)).output.toString(), 16);
 }
 
 function mountDisk(batch: Batch, disk: number, { path, readOnly }: Mount): void {

@@ -71,12 +71,12 @@ export async function capture(
   const [memory, disks] = await allDone([
     options.memory === "none"
       ? null
-      : saveMemory(core.states, lease, vm, from.memory, { whole: options.memory === "whole" }),
+      : saveMemory(core.states, lease, vm, from.memory, { whole: options.memory === "whole", clean }),
     saveDisks(core.states, lease, vm.directory, from.disks, take ? "take" : "copy"),
   ]).catch((error: unknown) => vm.explain(error));
   // The kernel empties the memory of a process that it kills for lack of it, and such pages look unchanged.
   await vm.ping();
-  return { ...from, disks, memory: memory && { ...memory, clean, mounted: disks.length } };
+  return { ...from, disks, memory: memory && { ...memory, mounted: disks.length } };
 }
 
 /** Undoes a capture's stop. If the VM has died instead, its watcher reports that. */

@@ -25,9 +25,10 @@ export interface StartOptions {
 }
 
 /** Fails if the VM dies or takes too long first. */
-export async function answerOf(vm: Vm, work: Promise<unknown>): Promise<void> {
+export async function answerOf<T>(vm: Vm, work: Promise<T>): Promise<T> {
   const died = vm.died.then((reason) => Promise.reject(new Error(`the VM stopped: ${reason}`)));
   if (!(await settlesWithin(ANSWER_MS, Promise.race([work, died])))) throw new Error("the guest did not answer");
+  return work;
 }
 
 /** Resolves once the guest has answered with its clock set. On failure no VM is left. */

@@ -8,7 +8,7 @@ import { control } from "../guest/command-wire.ts";
 import { startCommand } from "../guest/commands.ts";
 import { Guest } from "../guest/guest.ts";
 import { waitForExit } from "../guest/output.ts";
-import { prepareKernel } from "../guest/system.ts";
+import { findKernelNote, prepareKernel } from "../guest/system.ts";
 import { prepareNetwork } from "../network/guest-side.ts";
 import type { Lease } from "../states/collector.ts";
 import { verifyState } from "../states/load.ts";
@@ -93,11 +93,13 @@ async function bootKernel(core: Core, lease: Lease, machine: Machine): Promise<L
     const guest = new Guest(machine, empty.defaults);
     guest.channel.open(await vm.connectChannel(), { midFrame: false });
     guest.channel.release();
-    await answerOf(
-      vm,
-      prepareKernel(guest, machine.disks).then(() => prepareNetwork(guest)),
-    );
-    const memory = { machine, base, delta: base, clean: true, mounted: 0, carriedBytes: 0 };
+    const prepare = async (): Promise<number> => {
+      await prepareKernel(guest, machine.disks);
+      await prepareNetwork(guest);
+      return findKernelNote(guest);
+    };
+    const kernelNoteAt = await answerOf(vm, prepare());
+    const memory = { machine, base, delta: base, clean: true, mounted: 0, carriedBytes: 0, kernelNoteAt };
     return await saveTemplate(core, lease, { vm, guest }, { ...empty, memory });
   } catch (cause) {
     core.log.error({ err: cause, console: await vm.consoleTail() }, "a template did not boot");

@@ -31,6 +31,8 @@ export interface Memory {
   mounted: number;
   /** The bytes that deltas over this base have cost so far. */
   carriedBytes: number;
+  /** The physical address of the note in which its kernel describes itself. Without it, free pages are saved too. */
+  kernelNoteAt?: number;
 }
 
 export interface Disk {

@@ -40,6 +40,8 @@ export interface Overlay {
   path: string;
   runs: Runs;
   address: number | "packed";
+  /** Pages whose contents do not matter, which become zeros. */
+  free?: Runs;
 }
 
 /** One of `parts` workers that write a file together. */
@@ -48,31 +50,40 @@ export interface Share {
   parts: number;
 }
 
+/** For each block, its parts that the runs name, and where each would be if they lay one after another. */
+function byBlock(runs: Runs): Map<number, { at: number; bytes: number; packedAt: number }[]> {
+  const parts: ReturnType<typeof byBlock> = new Map();
+  let packedAt = 0;
+  for (const [page, count] of pieces(runs, BLOCK_PAGES)) {
+    const index = Math.floor(page / BLOCK_PAGES);
+    parts.set(index, [...(parts.get(index) ?? []), { at: (page % BLOCK_PAGES) * PAGE, bytes: count * PAGE, packedAt }]);
+    packedAt += count * PAGE;
+  }
+  return parts;
+}
+
 /** Writes this worker's blocks of `base` with `overlay` on top, with their table entries. */
 export function writeMemory(base: string, overlay: Overlay, memoryBytes: number, output: string, share: Share): void {
   using under = new File(base);
   using over = new File(overlay.path);
   using file = new File(output, "r+");
   const table = readTable(base, memoryBytes);
-  const patches = new Map<number, { at: number; bytes: number; from: number }[]>();
-  let packed = 0;
-  for (const [page, count] of pieces(overlay.runs, BLOCK_PAGES)) {
-    const index = Math.floor(page / BLOCK_PAGES);
-    const from = overlay.address === "packed" ? packed : overlay.address + page * PAGE;
-    patches.set(index, [...(patches.get(index) ?? []), { at: (page % BLOCK_PAGES) * PAGE, bytes: count * PAGE, from }]);
-    packed += count * PAGE;
-  }
+  const [patches, frees] = [byBlock(overlay.runs), byBlock(overlay.free ?? new Uint32Array())];
 
   for (let index = share.part; index < memoryBytes / BLOCK_BYTES; index += share.parts) {
     const entry = table.subarray(index * ENTRY_BYTES, (index + 1) * ENTRY_BYTES);
-    const patch = patches.get(index) ?? [];
-    if (entry.readUInt32LE(0) === 0 && patch.length === 0) continue;
+    const [patch, free] = [patches.get(index) ?? [], frees.get(index) ?? []];
+    if ((entry.readUInt32LE(0) === 0 && patch.length === 0) || free[0]?.bytes === BLOCK_BYTES) continue;
     if (patch[0]?.bytes !== BLOCK_BYTES) {
       if (entry.readUInt32LE(0) === 0) block.fill(0);
       // Checked here too, so that a new checksum never vouches for damaged bytes.
       else if (!readBlock(under, index, entry)) throw new Error("the memory file that it builds on is damaged");
     }
-    for (const { at, bytes, from } of patch) over.read(block.subarray(at, at + bytes), from);
+    for (const { at, bytes, packedAt } of patch) {
+      const from = overlay.address === "packed" ? packedAt : overlay.address + index * BLOCK_BYTES + at;
+      over.read(block.subarray(at, at + bytes), from);
+    }
+    for (const { at, bytes } of free) block.fill(0, at, at + bytes);
     const used = usedParts(block);
     for (const { at, bytes } of used) file.write(bytes, index * BLOCK_BYTES + at);
     entry.writeUInt32LE(

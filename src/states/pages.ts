@@ -76,6 +76,22 @@ export function pageCount(runs: Runs): number {
   return runs.reduce((sum, value, i) => (i % 2 ? sum + value : sum), 0);
 }
 
+/** The pages of `runs` that are not in `gone`. */
+export function without(runs: Runs, gone: Runs): Runs {
+  const left = new RunList();
+  let next = 0;
+  for (let [page, count] of pieces(runs, 2 ** 32)) {
+    for (const end = page + count; page < end; ) {
+      const from = gone[next] ?? end;
+      const to = from + (gone[next + 1] ?? 0);
+      if (from > page) left.add(page, Math.min(from, end) - page);
+      page = Math.max(page, to);
+      if (to <= end) next += 2;
+    }
+  }
+  return left.finish();
+}
+
 /** The runs of pages in `bytes` that differ from the same pages of `other`. */
 export function differing(bytes: Buffer, other: Buffer): Runs {
   const runs = new RunList();

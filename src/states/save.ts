@@ -75,10 +75,10 @@ export async function saveMemory(
   states: States,
   lease: Lease,
   vm: Vm,
-  from: Pick<Memory, "machine" | "base" | "carriedBytes">,
-  { whole = false } = {},
-): Promise<Pick<Memory, "machine" | "base" | "delta" | "carriedBytes">> {
-  const { machine } = from;
+  from: Memory,
+  { whole, clean }: { whole: boolean; clean: boolean },
+): Promise<Memory> {
+  const { machine, kernelNoteAt } = from;
   const id = lease.newBlob();
   const memory = mappedMemory(vm, machine.memoryMiB);
   const [devices, pages] = await allDone([
@@ -86,6 +86,8 @@ export async function saveMemory(
     states.quick.run("capture", {
       memory,
       hostPageBytes: states.hostPageBytes,
+      // A guest whose agent is silent may be running another kernel.
+      kernel: clean && kernelNoteAt ? { arch: machine.arch, noteAt: kernelNoteAt } : undefined,
       base: states.blobs.path(from.base),
       output: states.blobs.path(id),
       maxBytes: whole ? 0 : Math.max(LARGE_DELTA_BYTES, from.base.bytes / 2),
@@ -93,14 +95,14 @@ export async function saveMemory(
   ]);
   if ("runs" in pages) {
     const delta = await finishDelta(states, id, pages, devices);
-    return { machine, base: from.base, delta, carriedBytes: from.carriedBytes + delta.size };
+    return { ...from, clean, delta, carriedBytes: from.carriedBytes + delta.size };
   }
-  const overlay = { path: `/proc/${memory.pid}/mem`, runs: pages.tooMany, address: memory.address };
+  const overlay = { path: `/proc/${memory.pid}/mem`, runs: pages.changed, free: pages.free, address: memory.address };
   const [base, delta] = await allDone([
     writeMemoryFile(states, lease, machine.memoryMiB, { base: from.base, overlay }),
     finishDelta(states, id, NO_PAGES, devices),
   ]);
-  return { machine, base, delta, carriedBytes: 0 };
+  return { ...from, clean, base, delta, carriedBytes: 0 };
 }
 
 /** What the VM has written to its disks since it was loaded. */

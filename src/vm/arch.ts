@@ -1,7 +1,28 @@
 /** Everything that differs between x86-64 and arm64 guests. */
 
+import { GIB } from "../units.ts";
+
 export type Arch = "x64" | "arm64";
 export type Accel = "kvm" | "tcg";
+
+/** A stretch of a guest's memory: where it is in the memory file, and its physical address. */
+interface Bank {
+  offset: number;
+  address: number;
+  bytes: number;
+}
+
+/** What it takes to follow a guest kernel's page tables from outside. Names are those of its VMCOREINFO note. */
+export interface Paging {
+  banks(memoryBytes: number): Bank[];
+  /** What the note says if the tables have four levels. */
+  fourLevels: Record<string, number>;
+  imageBase: string;
+  /** The physical address of a symbol of the kernel, given the value of `imageBase`. */
+  inImage(symbol: bigint, base: bigint): bigint;
+  /** Whether an entry of an upper table maps memory, and not another table. */
+  isLeaf(entry: bigint): boolean;
+}
 
 export interface ArchFacts {
   qemu: string;
@@ -13,6 +34,7 @@ export interface ArchFacts {
   console: string;
   kernelArgs: Record<Accel, string>;
   oDirectory: number;
+  paging: Paging;
 }
 
 /** An emulator translates afresh after every load, so the guest's kernel leaves out what it can. */
@@ -37,6 +59,20 @@ export const ARCHES: Record<Arch, ArchFacts> = {
       tcg: `no_timer_check clocksource=hpet tsc=reliable ${LEAN}`,
     },
     oDirectory: 0o200000,
+    paging: {
+      // From 2.75 GiB, the machine keeps 2 GiB below its devices and puts the rest above them.
+      banks: (bytes) =>
+        bytes < 2.75 * GIB
+          ? [{ offset: 0, address: 0, bytes }]
+          : [
+              { offset: 0, address: 0, bytes: 2 * GIB },
+              { offset: 2 * GIB, address: 4 * GIB, bytes: bytes - 2 * GIB },
+            ],
+      fourLevels: { "NUMBER(pgtable_l5_enabled)": 0 },
+      imageBase: "NUMBER(phys_base)",
+      inImage: (symbol, base) => symbol - 0xffff_ffff_8000_0000n + base,
+      isLeaf: (entry) => (entry & 0x80n) !== 0n,
+    },
   },
   arm64: {
     qemu: "qemu-system-aarch64",
@@ -48,6 +84,13 @@ export const ARCHES: Record<Arch, ArchFacts> = {
     console: "ttyAMA0",
     kernelArgs: { kvm: "", tcg: LEAN },
     oDirectory: 0o40000,
+    paging: {
+      banks: (bytes) => [{ offset: 0, address: GIB, bytes }],
+      fourLevels: { "NUMBER(TCR_EL1_T1SZ)": 16 },
+      imageBase: "NUMBER(kimage_voffset)",
+      inImage: (symbol, base) => symbol - base,
+      isLeaf: (entry) => (entry & 2n) === 0n,
+    },
   },
 };
 

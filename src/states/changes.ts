@@ -1,0 +1,48 @@
+/** Decides what a save of a stopped VM's memory must write. These calls block, so they run in a worker. */
+import { MIB } from "../units.ts";
+import { type DeltaPages, writeDeltaPages } from "./delta-file.ts";
+import { FreePages, type Kernel } from "./free-pages.ts";
+import { BLOCK_PAGES, filledBlocks, readTable } from "./memory-file.ts";
+import { File, type MappedMemory, PAGE, pageCount, RunList, type Runs, without, writtenPages } from "./pages.ts";
+
+/** Below this, looking for pages that are free or equal the base's costs more than saving them. */
+const SIFT_FROM_BYTES = 6 * MIB;
+
+export interface Capture {
+  memory: MappedMemory;
+  hostPageBytes: number;
+  /** Without it, free pages are saved too. */
+  kernel: Kernel | undefined;
+  base: string;
+  output: string;
+  /** Past this many bytes, either changed or freed in the base, a new memory file is better than a delta. */
+  maxBytes: number;
+}
+
+/** What to lay over the base to make a new memory file. */
+export interface Changes {
+  changed: Runs;
+  free: Runs;
+}
+
+const NONE: Runs = new Uint32Array();
+const bytesOf = (runs: Runs): number => pageCount(runs) * PAGE;
+
+function filledPages(base: string, memoryBytes: number): Runs {
+  const runs = new RunList();
+  for (const index of filledBlocks(readTable(base, memoryBytes))) runs.add(index * BLOCK_PAGES, BLOCK_PAGES);
+  return runs.finish();
+}
+
+/** Writes the changed pages as a delta, or only lists them if they call for a new memory file. */
+export function capture({ memory, hostPageBytes, kernel, base, output, maxBytes }: Capture): DeltaPages | Changes {
+  const written = writtenPages(memory, hostPageBytes);
+  if (bytesOf(written) < Math.min(SIFT_FROM_BYTES, maxBytes)) return writeDeltaPages(memory, written, output);
+  using source = new File(`/proc/${memory.pid}/mem`);
+  const free = kernel && new FreePages(source, memory, kernel);
+  const changed = without(written, free?.near(written) ?? NONE);
+  const filled = filledPages(base, memory.bytes);
+  const freedBytes = bytesOf(filled) - bytesOf(without(filled, free?.near(filled, { wholeSpans: true }) ?? NONE));
+  if (Math.max(bytesOf(changed), freedBytes) > maxBytes) return { changed, free: free?.near(filled) ?? NONE };
+  return writeDeltaPages(memory, changed, output, bytesOf(changed) >= SIFT_FROM_BYTES ? base : undefined);
+}
