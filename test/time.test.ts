@@ -61,7 +61,7 @@ test.runIf(process.arch === "x64")(
       return !changed.equals(bytes) && [bytes, changed];
     });
     const end = saved.indexOf("\x04apic") + 194;
-    expect(delayed.readBigInt64BE(end - 8) - saved.readBigInt64BE(end - 8)).toBe(8_000_000n);
+    expect(delayed.readBigInt64BE(end - 8) - saved.readBigInt64BE(end - 8)).toBe(16_000_000n);
     expect(delayed.fill(0, end - 8, end).equals(saved.fill(0, end - 8, end))).toBe(true);
   },
 );

@@ -3,7 +3,7 @@
  * the first tick comes a little late, as it would on a busy host. Only the timer moves, and no clock does.
  */
 
-const LATE_BY_NS = 8_000_000n;
+const LATE_BY_NS = 16_000_000n;
 
 /** The head of the first x86 CPU's interrupt controller in QEMU's stream: its name, instance 0, and version 3. */
 const APIC = Buffer.from("\x04apic\0\0\0\0\0\0\0\x03", "latin1");
