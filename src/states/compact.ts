@@ -8,7 +8,7 @@ import { NO_PAGES } from "./delta-file.ts";
 import { verifyState } from "./load.ts";
 import { type Blob, type Disk, filesOnly, type Loadable, type Manifest, type Memory } from "./manifest.ts";
 import { allDone, finishDelta, writeMemoryFile } from "./save.ts";
-import type { States } from "./states.ts";
+import type { RewriteOptions, States } from "./states.ts";
 
 const MERGE_FROM_LAYERS = 4;
 const ALWAYS_FOLD_BYTES = 64 * MIB;
@@ -36,23 +36,12 @@ export function worthFolding({ base, delta, carriedBytes }: Memory, loads = 0): 
   return delta.size > NEVER_FOLD_BYTES && carriedBytes >= 2 * base.bytes;
 }
 
-type Rewrite = (...change: Parameters<States["rewrite"]>) => Promise<unknown>;
-
-/** Also reaches the states that are wholly in S3, by copying the new files there. */
-function rewritingAll(states: States): Rewrite {
-  return async (blobId, added, edit) => {
-    if (await states.rewrite(blobId, added, edit)) return;
-    for (const blob of added) await states.copyNow(blob);
-    await states.rewrite(blobId, added, edit);
-  };
-}
-
 /** Gives the state, and every other with its delta, a memory file that has the delta's pages in it. */
 export async function fold(
   states: States,
   lease: Lease,
   state: Loadable,
-  rewrite: Rewrite = states.rewrite.bind(states),
+  options: RewriteOptions = {},
 ): Promise<Loadable> {
   const old = state.memory;
   await verifyState(states, { ...state, disks: [] });
@@ -67,7 +56,7 @@ export async function fold(
     finishDelta(states, lease.newBlob(), NO_PAGES, devices),
   ]);
   const memory = { ...old, base, delta, carriedBytes: 0 };
-  await rewrite(old.delta.id, [base, delta], (manifest) => ({ ...manifest, memory }));
+  await states.rewrite(old.delta.id, [base, delta], (manifest) => ({ ...manifest, memory }), options);
   return { ...state, memory };
 }
 
@@ -90,10 +79,8 @@ async function merge(states: States, lease: Lease, { sizeGiB }: Disk, run: Blob[
       ? { ...disk, layers: disk.layers.toSpliced(at, run.length, merged) }
       : disk;
   };
-  await rewritingAll(states)(run.at(-1)?.id ?? "", [merged], (manifest) => ({
-    ...manifest,
-    disks: manifest.disks.map(replace),
-  }));
+  const edit = (manifest: Manifest): Manifest => ({ ...manifest, disks: manifest.disks.map(replace) });
+  await states.rewrite(run.at(-1)?.id ?? "", [merged], edit, { copying: true });
 }
 
 function needsWork({ memory, disks }: Manifest): boolean {
@@ -149,6 +136,6 @@ export class Compactor {
       if (run.length) await merge(this.#states, lease, disk, run);
     }
     if (state?.memory && worthFolding(state.memory))
-      await fold(this.#states, lease, { ...state, memory: state.memory }, rewritingAll(this.#states));
+      await fold(this.#states, lease, { ...state, memory: state.memory }, { copying: true });
   }
 }

@@ -18,6 +18,13 @@ export interface Holder {
   accountId: string | null;
 }
 
+type Edit = (manifest: Manifest) => Manifest;
+
+export interface RewriteOptions {
+  /** Waits to copy the new files to S3, if a state needs that. */
+  copying?: boolean;
+}
+
 /** Saved states: their files on disk, and in the database, who needs which. */
 export class States {
   readonly home: string;
@@ -95,9 +102,16 @@ export class States {
 
   /**
    * Changes how every state that names a file is stored, without changing what it means. One that is wholly in S3 must
-   * stay so, and is left alone unless the `added` files are there too. Returns whether none was left.
+   * stay so, and is left alone unless the `added` files are there too.
    */
-  rewrite(blobId: string, added: readonly Blob[], edit: (manifest: Manifest) => Manifest): Promise<boolean> {
+  async rewrite(blobId: string, added: readonly Blob[], edit: Edit, { copying }: RewriteOptions): Promise<void> {
+    if ((await this.#rewriteNow(blobId, added, edit)) || !copying) return;
+    for (const blob of added) await this.copyNow(blob);
+    await this.#rewriteNow(blobId, added, edit);
+  }
+
+  /** Returns whether no state was left alone. */
+  #rewriteNow(blobId: string, added: readonly Blob[], edit: Edit): Promise<boolean> {
     return this.store.write(async (tx) => {
       const rows = await tx
         .selectFrom("blobRefs")
