@@ -1,9 +1,12 @@
 /** Turns whatever went wrong into the API's error. */
+
+import { type ServerResponse, STATUS_CODES } from "node:http";
 import type { FastifyBaseLogger, FastifyError, FastifyReply } from "fastify";
 import type { z } from "zod";
-import { type ErrorCode, messageOf, TorporError } from "../errors.ts";
+import { ERROR_STATUS, type ErrorCode, messageOf, TorporError } from "../errors.ts";
+import { MIB } from "../units.ts";
 
-export const MAX_BODY_BYTES = 16 * 2 ** 20;
+export const MAX_BODY_BYTES = 16 * MIB;
 const SHOWN_ISSUES = 5;
 
 function explainIssue(issue: z.core.$ZodIssue, part: string): string {
@@ -55,4 +58,14 @@ export function dropUpload(reply: FastifyReply): void {
   const { raw } = reply.request;
   if (!raw.complete && !raw.headers.upgrade && reply.raw.shouldKeepAlive) reply.header("connection", "keep-alive");
   raw.resume();
+}
+
+/** Answers a request that no route has taken, in place of whatever was being prepared. */
+export function refuse(error: TorporError, response: ServerResponse): void {
+  if (response.headersSent) return void response.destroy();
+  response.req.resume();
+  for (const name of response.getHeaderNames()) response.removeHeader(name);
+  const status = ERROR_STATUS[error.code];
+  response.writeHead(status, STATUS_CODES[status], { "content-type": "application/json", "cache-control": "no-store" });
+  response.end(JSON.stringify(errorBody(error)));
 }

@@ -5,10 +5,10 @@ import type { Duplex } from "node:stream";
 import type { FastifyInstance } from "fastify";
 import type { Actor } from "../accounts/actor.ts";
 import { authenticate } from "../accounts/keys.ts";
-import { errorBody, explain } from "../api/failures.ts";
+import { explain, refuse } from "../api/failures.ts";
 import { bearerKey } from "../api/rest.ts";
 import { sandboxOfRequest } from "../e2b/routing.ts";
-import { ERROR_STATUS, hasCode, TorporError } from "../errors.ts";
+import { hasCode, TorporError } from "../errors.ts";
 import { addressOf } from "../ports/address.ts";
 import type { Core } from "../sandboxes/core.ts";
 import { findSandbox } from "../sandboxes/find.ts";
@@ -130,11 +130,7 @@ export function routeInCluster(app: FastifyInstance, routing: Routing): void {
         !addressOf(request.headers.host) &&
         SANDBOX_PATH.exec(request.url ?? "")?.[2] === "";
       if (isRecord) return serveHere(request, response);
-      const error = explain(thrown, app.log);
-      request.resume();
-      response
-        .writeHead(ERROR_STATUS[error.code], { "content-type": "application/json" })
-        .end(JSON.stringify(errorBody(error)));
+      refuse(explain(thrown, app.log), response);
     }
   });
 

@@ -1,15 +1,8 @@
 /** Sees every request first, and keeps those for a sandbox's port away from the API and the dashboard. */
-import {
-  createServer,
-  type IncomingMessage,
-  type RequestListener,
-  type Server,
-  type ServerResponse,
-  STATUS_CODES,
-} from "node:http";
-import { errorBody, explain } from "../api/failures.ts";
+import { createServer, type IncomingMessage, type RequestListener, type Server, type ServerResponse } from "node:http";
+import { explain, refuse } from "../api/failures.ts";
 import { e2bAddress, e2bAdmits, isEnvdCall } from "../e2b/ports.ts";
-import { ERROR_STATUS, hasCode } from "../errors.ts";
+import { hasCode } from "../errors.ts";
 import { requireAccess, takeCredentials } from "../ports/access.ts";
 import { addressOf, type PortAddress } from "../ports/address.ts";
 import { findPort, notOpen } from "../ports/opened.ts";
@@ -51,23 +44,10 @@ export function createFront(core: Core, adminKey: string, api: RequestListener):
     await proxy(core, { row, port }, request, response);
   }
 
-  function refuse(thrown: unknown, request: IncomingMessage, response: ServerResponse): void {
-    const error = explain(thrown, core.log);
-    if (response.headersSent) return void response.destroy();
-    request.resume();
-    for (const name of response.getHeaderNames()) response.removeHeader(name);
-    const status = ERROR_STATUS[error.code];
-    response.writeHead(status, STATUS_CODES[status], {
-      "content-type": "application/json",
-      "cache-control": "no-store",
-    });
-    response.end(JSON.stringify(errorBody(error)));
-  }
-
   const serve: RequestListener = (request, response) => {
     const address = addresseeOf(request);
     if (!address || isEnvdCall(address.port, request)) return api(request, response);
-    servePort(address, request, response).catch((error: unknown) => refuse(error, request, response));
+    servePort(address, request, response).catch((error: unknown) => refuse(explain(error, core.log), response));
   };
 
   // Uploads and commands take as long as they take. Idle connections outlast those of clients, so none is cut mid-reuse.
