@@ -49,8 +49,13 @@ async function loop(
 }
 
 function keepCopying(core: Core, bucket: Bucket, signal: AbortSignal): Promise<void> {
+  let adopted = false;
   const copy = (): Promise<void> =>
-    core.queues.run("copies", () => adoptBucket(core, bucket).then(() => replicate(core, bucket, signal)));
+    core.queues.run("copies", async () => {
+      if (!adopted) await adoptBucket(core, bucket);
+      adopted = true;
+      await replicate(core, bucket, signal);
+    });
   core.states.copyNow = (blob) => core.queues.run("copies", () => upload(core, bucket, blob, signal));
   core.finishCopies = () =>
     copy().catch((cause: unknown) => {

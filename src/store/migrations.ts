@@ -1,5 +1,7 @@
 /** The database's format. A released migration never changes; add another. */
+
 import { type Kysely, sql } from "kysely";
+import { putValue, type Tx } from "./store.ts";
 import type { Tables } from "./tables.ts";
 
 export type Engine = "sqlite" | "postgres";
@@ -105,20 +107,12 @@ export async function readVersion(db: Kysely<Tables>): Promise<number> {
   );
 }
 
-/** Call it inside a transaction. */
-export async function migrate(db: Kysely<Tables>, engine: Engine): Promise<void> {
+export async function migrate(db: Tx, engine: Engine): Promise<void> {
   const version = await readVersion(db);
   if (version === DATABASE_VERSION) return;
-  if (version === 0) {
-    await sql`create table "meta" ("key" text primary key, "value" text not null)`.execute(db);
-    await db.insertInto("meta").values({ key: "version", value: "0" }).execute();
-  }
+  if (version === 0) await sql`create table "meta" ("key" text primary key, "value" text not null)`.execute(db);
   for (const migration of MIGRATIONS.slice(version)) {
     for (const statement of migration(engine).split(";")) await sql.raw(statement).execute(db);
   }
-  await db
-    .updateTable("meta")
-    .set({ value: `${DATABASE_VERSION}` })
-    .where("key", "=", "version")
-    .execute();
+  await putValue(db, "version", `${DATABASE_VERSION}`);
 }
