@@ -11,12 +11,13 @@ import { type Launch, launch } from "../sandboxes/exec.ts";
 import { type Use, use } from "../sandboxes/use.ts";
 import { ById, pageOf } from "../schema/basics.ts";
 import * as S from "../schema/commands.ts";
+import { MIB } from "../units.ts";
 import { type App, bodyOf, sandboxOf, whileConnected } from "./app.ts";
 import { errorBody } from "./failures.ts";
 import { idempotencyKey } from "./idempotency.ts";
 import { sendStream, sendWhenReady } from "./streams.ts";
 
-const MAX_RESULT_BYTES = 32 * 2 ** 20;
+const MAX_RESULT_BYTES = 32 * MIB;
 /** How long a command outlives a caller that has an idempotency key, and so may be about to retry. */
 
 const tags = ["commands"];

@@ -1,6 +1,7 @@
 import { Counter, collectDefaultMetrics, Gauge, Histogram, Registry } from "prom-client";
 import type { Core } from "../sandboxes/core.ts";
 import { describeNode } from "../sandboxes/nodes.ts";
+import { MIB } from "../units.ts";
 import type { App } from "./app.ts";
 
 const BUCKETS = [0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30];
@@ -53,7 +54,7 @@ export function metricRoutes(app: App, core: Core): void {
       const node = await describeNode(core);
       sandboxes.set({ status: "RUNNING" }, node.running);
       sandboxes.set({ status: "PAUSED" }, node.paused);
-      freeMemory.set(node.freeMemoryMiB * 2 ** 20);
+      freeMemory.set(node.freeMemoryMiB * MIB);
       freeDisk.set(node.freeDiskBytes);
       return reply.type(registry.contentType).send(await registry.metrics());
     },

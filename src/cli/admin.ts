@@ -1,6 +1,8 @@
 /** `torpor account` and `torpor node`. */
+
 import type { Command, OptionValues } from "commander";
 import type { Limits, Node } from "../sdk/index.ts";
+import { MIB } from "../units.ts";
 import { collectionCommands, connect, examples, subcommand } from "./client.ts";
 import { type Columns, printList, printRecord, relative, size } from "./print.ts";
 import * as value from "./values.ts";
@@ -60,7 +62,7 @@ export function accountCommands(program: Command): void {
     NAME: (item) => item.name,
     "MAX SANDBOXES": ({ limits }) => limits.activeSandboxes,
     "MAX CPU": ({ limits }) => limits.cpuCores,
-    "MAX MEMORY": ({ limits }) => limits.memoryMiB && size(limits.memoryMiB * 2 ** 20),
+    "MAX MEMORY": ({ limits }) => limits.memoryMiB && size(limits.memoryMiB * MIB),
     "MAX STORED": ({ limits }) => limits.storedBytes && size(limits.storedBytes),
     CREATED: (item) => relative(item.createdAt),
   });
@@ -73,7 +75,7 @@ const NODE_COLUMNS: Columns<Node> = {
   MACHINE: (node) => `${node.arch} ${node.accel}`,
   RUNNING: (node) => node.running,
   PAUSED: (node) => node.paused,
-  "FREE MEMORY": (node) => size(node.freeMemoryMiB * 2 ** 20),
+  "FREE MEMORY": (node) => size(node.freeMemoryMiB * MIB),
   "FREE DISK": (node) => size(node.freeDiskBytes),
   SEEN: (node) => relative(node.seenAt),
   URL: (node) => node.url,

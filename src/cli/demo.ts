@@ -1,6 +1,8 @@
 /** `torpor demo`: one process keeps its memory across a pause and an idle suspend. */
+
 import { constants } from "node:os";
 import { type Command, type Sandbox, Torpor } from "../sdk/index.ts";
+import { MIB } from "../units.ts";
 import { print, size } from "./print.ts";
 import { ensureSetUp } from "./setup.ts";
 import { TemporaryDaemon } from "./temporary.ts";
@@ -67,7 +69,7 @@ async function show(torpor: Torpor, signal: AbortSignal): Promise<void> {
   const sandbox = await timed(
     "Create",
     create,
-    ({ id, cpuCores, memoryMiB }) => `${id}, ${cpuCores} vCPU, ${size(memoryMiB * 2 ** 20)} of memory`,
+    ({ id, cpuCores, memoryMiB }) => `${id}, ${cpuCores} vCPU, ${size(memoryMiB * MIB)} of memory`,
   );
   const ask = asker(await sandbox.commands.start(["python3", "-c", COUNTER], { openStdin: true, signal }), signal);
   await timed("Start Python and ask", ask, String);

@@ -1,6 +1,8 @@
 /** `torpor sandbox list`, once or for as long as it is watched. */
+
 import type { Command } from "commander";
 import type { Event, SandboxFilter, SandboxInfo } from "../sdk/index.ts";
+import { MIB } from "../units.ts";
 import { connect, subcommand } from "./client.ts";
 import { type Columns, type Format, pairs, print, printList, relative, size, table, toJson } from "./print.ts";
 import * as value from "./values.ts";
@@ -19,7 +21,7 @@ const COLUMNS: Columns<SandboxInfo> = {
   STATUS: statusOf,
   IMAGE: (sandbox) => sandbox.image,
   CPU: (sandbox) => sandbox.cpuCores,
-  MEMORY: (sandbox) => size(sandbox.memoryMiB * 2 ** 20),
+  MEMORY: (sandbox) => size(sandbox.memoryMiB * MIB),
   STORED: (sandbox) => size(sandbox.storedBytes),
   CREATED: (sandbox) => relative(sandbox.createdAt),
   LABELS: (sandbox) => pairs(sandbox.labels),

@@ -1,10 +1,11 @@
 import type { Readable } from "node:stream";
 import { DeleteObjectCommand, GetObjectCommand, HeadObjectCommand, NotFound, S3Client } from "@aws-sdk/client-s3";
 import { Upload } from "@aws-sdk/lib-storage";
+import { MIB } from "../units.ts";
 
 /** With S3's 10,000 parts, this allows a file of over 1 TiB. */
 const MAX_PARTS = 10_000;
-const MIN_PART_BYTES = 8 * 2 ** 20;
+const MIN_PART_BYTES = 8 * MIB;
 
 /** The bucket that TORPOR_S3_URL names, below any path that follows it there. */
 export class Bucket {

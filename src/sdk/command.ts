@@ -1,10 +1,11 @@
 import { Readable } from "node:stream";
 import type { Command as CommandInfo, ExecResult, TerminalSize } from "../schema/commands.ts";
+import { MIB } from "../units.ts";
 import { Fields } from "./fields.ts";
 import { type CollectOptions, collect, followOutput, type OutputEvent, type OutputOptions } from "./output.ts";
 import { type Bytes, type CallOptions, type Content, isBytes, route, type Transport } from "./transport.ts";
 
-const INPUT_BYTES = 2 ** 20;
+const INPUT_BYTES = MIB;
 
 export function commandPath(sandboxId: string, commandId: string): string {
   return route`/sandboxes/${sandboxId}/commands/${commandId}`;

@@ -4,6 +4,7 @@ import type { IncomingMessage } from "node:http";
 import { StringDecoder } from "node:string_decoder";
 import { Collected } from "../collected.ts";
 import type { CommandEvent, ExecResult, Exit } from "../schema/commands.ts";
+import { MIB } from "../units.ts";
 import { CommandError, ConnectionError, errorFrom } from "./errors.ts";
 import { type CallOptions, linesOf, type Transport } from "./transport.ts";
 
@@ -77,7 +78,7 @@ export async function* followOutput(
 
 export async function collect(
   events: AsyncIterable<OutputEvent | { type: "start" }>,
-  { onStdout, onStderr, check, maxOutputBytes: room = 256 * 2 ** 20 }: CollectOptions,
+  { onStdout, onStderr, check, maxOutputBytes: room = 256 * MIB }: CollectOptions,
 ): Promise<ExecResult> {
   const sink = (notify: CollectOptions["onStdout"]) => ({
     notify,

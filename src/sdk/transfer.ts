@@ -1,15 +1,17 @@
 /** Copying between this machine and a sandbox. */
+
 import { createReadStream, createWriteStream, readdirSync, statSync } from "node:fs";
 import { mkdir, realpath, rename, rm } from "node:fs/promises";
 import { basename, dirname, join, posix } from "node:path";
 import { pipeline } from "node:stream/promises";
+import { MIB } from "../units.ts";
 import { archiveOf, type Inside, uploadDirectory } from "./directories.ts";
 import { ConflictError, invalid, TorporError } from "./errors.ts";
 import type { FileOptions, Files } from "./files.ts";
 import { Tally, type Transferred } from "./tally.ts";
 import { draftBeside, Unpacker } from "./unpack.ts";
 
-const READ_BYTES = 2 ** 20;
+const READ_BYTES = MIB;
 const NAMES_A_DIRECTORY = /^~$|(^|\/)\.{0,2}$/;
 
 export interface TransferOptions extends FileOptions {

@@ -4,13 +4,14 @@ import { join } from "node:path";
 import { LRUCache } from "lru-cache";
 import { TorporError } from "../errors.ts";
 import { syncPaths } from "../sync.ts";
+import { MIB } from "../units.ts";
 import type { Blob } from "./manifest.ts";
 import type { Pool } from "./pool.ts";
 
 /** Every sealed file gets this modification time (2000-01-01), so any later write to it shows. */
 const SEALED_AT_SECS = 946_684_800;
 /** Up to this size, a sandbox's own file is checked on every use. */
-const SMALL_BYTES = 8 * 2 ** 20;
+const SMALL_BYTES = 8 * MIB;
 
 /** The immutable files of saved states. */
 export class Blobs {

@@ -1,12 +1,14 @@
 /** The blocking work on saved state, which pool.ts runs off the event loop. */
+
 import { fstatSync } from "node:fs";
 import { crc32 } from "node:zlib";
+import { MIB } from "../units.ts";
 import { capture } from "./changes.ts";
 import { applyDelta, readDeltaTail } from "./delta-file.ts";
 import { readTable, verifyMemory, writeMemory } from "./memory-file.ts";
 import { File } from "./pages.ts";
 
-const chunk = Buffer.allocUnsafeSlow(2 ** 20);
+const chunk = Buffer.allocUnsafeSlow(MIB);
 
 function checksum(path: string): number {
   using file = new File(path);

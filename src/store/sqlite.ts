@@ -4,12 +4,13 @@ import Database from "better-sqlite3";
 import { Kysely, SqliteDialect, sql } from "kysely";
 import { LRUCache } from "lru-cache";
 import { TorporError } from "../errors.ts";
+import { MIB } from "../units.ts";
 import { migrate, readVersion } from "./migrations.ts";
 import { type Store, type Tx, transact, type WriteOptions } from "./store.ts";
 import type { Tables } from "./tables.ts";
 
 /** Given up when the disk is full, so that failures can still be recorded and sandboxes deleted. */
-const BALLAST_BYTES = 4 * 2 ** 20;
+const BALLAST_BYTES = 4 * MIB;
 
 function isOutOfSpace(error: unknown): boolean {
   return error instanceof Database.SqliteError && /^SQLITE_(FULL|IOERR)/.test(error.code);

@@ -14,12 +14,13 @@ import {
 import { rm } from "node:fs/promises";
 import { connect, type Socket } from "node:net";
 import { basename, join } from "node:path";
+import { MIB } from "../units.ts";
 import { removeCgroup } from "./cgroup.ts";
 import { JAIL } from "./machine.ts";
 
 const O_PATH = 0o10000000;
 const LOG_TAIL_BYTES = 600;
-const MAX_LOG_BYTES = 2 ** 20;
+const MAX_LOG_BYTES = MIB;
 
 /** Going through a descriptor follows no symlink, and lifts the limit of 107 bytes on a socket's path. */
 export async function connectSocket(path: string): Promise<Socket> {

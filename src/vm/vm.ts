@@ -9,6 +9,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { z } from "zod";
 import { newId } from "../ids.ts";
 import { syncPaths } from "../sync.ts";
+import { MIB } from "../units.ts";
 import { ARCHES } from "./arch.ts";
 import { joinCgroup } from "./cgroup.ts";
 import { VmDirectory } from "./directory.ts";
@@ -18,7 +19,7 @@ import { Process } from "./processes.ts";
 import { Qmp } from "./qmp.ts";
 
 const START_TIMEOUT_MS = 120_000;
-const MAX_DEVICE_STATE_BYTES = 16 * 2 ** 20;
+const MAX_DEVICE_STATE_BYTES = 16 * MIB;
 const IO_RETRY_MS = 1000;
 const OVERCOMMIT = "/proc/sys/vm/overcommit_memory";
 
@@ -185,7 +186,7 @@ export class Vm {
       .execute("xen-save-devices-state", { filename: `${JAIL.writable}/devices`, live: false })
       .catch(async (error: unknown) => {
         // QEMU does not say why a write failed; the same write from here does.
-        await writeFile(file, Buffer.alloc(2 ** 20), { flag: "r+" });
+        await writeFile(file, Buffer.alloc(MIB), { flag: "r+" });
         throw error;
       });
     if (statSync(file).size > MAX_DEVICE_STATE_BYTES) throw new Error("QEMU wrote too much device state");

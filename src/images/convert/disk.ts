@@ -3,13 +3,13 @@
 import { rename, rm } from "node:fs/promises";
 import { dirname, resolve } from "node:path";
 import { run } from "../../programs.ts";
-import { GIB } from "../../units.ts";
+import { GIB, MIB } from "../../units.ts";
 import { inWorkspace, runJailed, type Workspace } from "./jail.ts";
 import { BLOCK_BYTES, measure, type Size } from "./size.ts";
 import { TREE, WITH_METADATA } from "./tree.ts";
 
 const RAW = "disk.raw";
-const GROUP_BYTES = 128 * 2 ** 20;
+const GROUP_BYTES = 128 * MIB;
 const BYTES_PER_INODE = 16384;
 const MAX_INODES_PER_GROUP = 32768;
 const INODE_BYTES = 256;
@@ -29,7 +29,7 @@ const EXTENDED = "root_owner=0:0,assume_storage_prezeroed=1";
 /** Whole block groups, because each group that a guest adds gets as many inodes as the first. */
 export function geometryFor(content: Size): { bytes: number; inodes: number } {
   const inodes = content.files + 1024;
-  const needed = (content.bytes + inodes * INODE_BYTES) * 1.04 + (JOURNAL_MIB + 16) * 2 ** 20;
+  const needed = (content.bytes + inodes * INODE_BYTES) * 1.04 + (JOURNAL_MIB + 16) * MIB;
   const bytes = Math.ceil(Math.max(needed / GROUP_BYTES, inodes / MAX_INODES_PER_GROUP)) * GROUP_BYTES;
   return { bytes, inodes: Math.max(inodes, bytes / BYTES_PER_INODE) };
 }

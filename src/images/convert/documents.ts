@@ -1,7 +1,8 @@
 import { lstat, readFile } from "node:fs/promises";
 import type { z } from "zod";
+import { MIB } from "../../units.ts";
 
-const MAX_BYTES = 4 * 2 ** 20;
+const MAX_BYTES = 4 * MIB;
 
 /** A JSON file that came from an image, or undefined if it is not of that shape. A link is never followed. */
 export async function readDocument<T>(path: string, schema: z.ZodType<T>): Promise<T | undefined> {

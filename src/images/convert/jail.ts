@@ -1,6 +1,7 @@
 import { mkdir, mkdtemp, rm } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { type RunOptions, run } from "../../programs.ts";
+import { MIB } from "../../units.ts";
 
 /** One conversion's private folder. Jailed programs see it as their working directory. */
 export interface Workspace {
@@ -21,7 +22,7 @@ const JAIL = [
   ["--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0", "--die-with-parent", "--new-session"],
   // Images hold files that even their owner may not read. In a user namespace this reaches only the caller's own files.
   ["--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE"],
-  ["--dev", "/dev", "--size", String(16 * 2 ** 20), "--tmpfs", "/tmp"],
+  ["--dev", "/dev", "--size", String(16 * MIB), "--tmpfs", "/tmp"],
   SYSTEM.flatMap((path) => ["--ro-bind-try", path, path]),
 ].flat();
 

@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { TorporError } from "../../errors.ts";
+import { MIB } from "../../units.ts";
 import { runJailed, type Workspace } from "./jail.ts";
 
 export const BLOCK_BYTES = 4096;
@@ -21,7 +22,7 @@ export interface Conversion extends Workspace {
 
 const POLL_MS = 1000;
 
-const inMiB = (bytes: number): string => `${Math.round(bytes / 2 ** 20).toLocaleString("en")} MiB`;
+const inMiB = (bytes: number): string => `${Math.round(bytes / MIB).toLocaleString("en")} MiB`;
 
 export async function measure(workspace: Workspace, path: string): Promise<Size> {
   const size = { bytes: 0, files: 0 };
