@@ -37,12 +37,16 @@ test.for([1024, 3000])("memory that a guest of %i MiB has freed is not saved", a
   await daemon.remove(id);
 });
 
-test("nor is memory that an earlier pause saved, once it is freed", async () => {
+test("nor is memory that an earlier pause saved, once it is freed and no fork shares it", async () => {
   const id = await daemon.create();
   const memory = await startMemory(daemon, id);
   await memory("kept");
   await fillMemory(daemon, id, 400);
   expect((await daemon.pause(id)).storedBytes).toBeGreaterThan(400 * MIB);
+  const [fork] = (await daemon.post(`sandboxes/${id}/fork`)).items;
+  await daemon.sh(fork.id, "rm /dev/shm/fill");
+  expect((await daemon.pause(fork.id)).storedBytes).toBeLessThan(25 * MIB);
+  await daemon.remove(fork.id);
   await daemon.resume(id);
   await daemon.sh(id, "rm /dev/shm/fill");
   expect((await daemon.pause(id)).storedBytes).toBeLessThan(120 * MIB);

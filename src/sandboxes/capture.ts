@@ -51,6 +51,8 @@ async function halt({ vm, guest }: Running, from: Loadable, signal: AbortSignal 
 export interface CaptureOptions {
   /** `whole` writes a memory file rather than a delta. */
   memory: "none" | "changes" | "whole";
+  /** Writes a smaller memory file if the guest has freed most of what its own holds. */
+  mayShrink?: boolean;
   /** `take` is for a VM that is then ended; see `saveDisks`. */
   disks: "take" | "take-if-clean" | "copy";
   /** Once it aborts, the VM is not touched again. */
@@ -71,7 +73,11 @@ export async function capture(
   const [memory, disks] = await allDone([
     options.memory === "none"
       ? null
-      : saveMemory(core.states, lease, vm, from.memory, { whole: options.memory === "whole", clean }),
+      : saveMemory(core.states, lease, vm, from.memory, {
+          whole: options.memory === "whole",
+          clean,
+          mayShrink: options.mayShrink ?? false,
+        }),
     saveDisks(core.states, lease, vm.directory, from.disks, take ? "take" : "copy"),
   ]).catch((error: unknown) => vm.explain(error));
   // The kernel empties the memory of a process that it kills for lack of it, and such pages look unchanged.

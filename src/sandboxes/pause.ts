@@ -1,12 +1,13 @@
 import { unlessAborted } from "../deadline.ts";
 import { messageOf, TorporError } from "../errors.ts";
-import type { Manifest } from "../states/manifest.ts";
+import type { Blob, Manifest } from "../states/manifest.ts";
 import type { Tx } from "../store/store.ts";
 import type { SandboxRow } from "../store/tables.ts";
 import { type CaptureOptions, capture, carryOn } from "./capture.ts";
 import type { Core } from "./core.ts";
 import { markEnded } from "./end.ts";
 import { msSince } from "./events.ts";
+import { diskShortage } from "./limits.ts";
 import { publishVolumes, putOwnState, readLoadedState } from "./own-state.ts";
 import { change, note, readRow, refusal, requireStatus, SETTLED, wakesOnUse } from "./records.ts";
 import { addSaved, removeAutomatic } from "./saved.ts";
@@ -46,7 +47,9 @@ export async function pauseNow(core: Core, id: string, options: PauseOptions): P
     disks: "take",
     signal: options.signal,
   };
-  const saving = readLoadedState(lease, id).then((from) => capture(core, lease, running, from, how));
+  const saving = readLoadedState(lease, id).then(async (from) =>
+    capture(core, lease, running, from, { ...how, mayShrink: await isReplaceable(core, from.memory.base) }),
+  );
   try {
     const state = await unlessAborted(options.signal, saving);
     const row = await core.store.write((tx) => commit(core, tx, before, state, options, began));
@@ -74,6 +77,11 @@ export async function pauseNow(core: Core, id: string, options: PauseOptions): P
   } finally {
     saving.catch(() => {}).then(lease[Symbol.dispose]);
   }
+}
+
+/** Whether a smaller file in its place would free the disk, and has room. */
+async function isReplaceable(core: Core, file: Blob): Promise<boolean> {
+  return !file.shared && !diskShortage(core, file.bytes) && (await core.states.hasOneOwner(file));
 }
 
 async function commit(

@@ -5,9 +5,10 @@ import type { Core, Live } from "./core.ts";
 import { meetDeadlines } from "./deadlines.ts";
 import { recordDeath } from "./end.ts";
 import { actOnIdleness } from "./idle.ts";
-import { diskShortage, makeRoom } from "./limits.ts";
+import { diskShortage } from "./limits.ts";
 import { pause } from "./pause.ts";
 import { inBackground } from "./promises.ts";
+import { makeRoom } from "./room.ts";
 import { use } from "./use.ts";
 import { sample } from "./vitals.ts";
 

@@ -15,8 +15,10 @@ export interface Capture {
   kernel: Kernel | undefined;
   base: string;
   output: string;
-  /** Past this many bytes, either changed or freed in the base, a new memory file is better than a delta. */
+  /** Past this many changed bytes, a new memory file is better than a delta. */
   maxBytes: number;
+  /** Whether it also is when that many bytes of the base have been freed. */
+  mayShrink: boolean;
 }
 
 /** What to lay over the base to make a new memory file. */
@@ -35,14 +37,23 @@ function filledPages(base: string, memoryBytes: number): Runs {
 }
 
 /** Writes the changed pages as a delta, or only lists them if they call for a new memory file. */
-export function capture({ memory, hostPageBytes, kernel, base, output, maxBytes }: Capture): DeltaPages | Changes {
+export function capture({
+  memory,
+  hostPageBytes,
+  kernel,
+  base,
+  output,
+  maxBytes,
+  mayShrink,
+}: Capture): DeltaPages | Changes {
   const written = writtenPages(memory, hostPageBytes);
   if (bytesOf(written) < Math.min(SIFT_FROM_BYTES, maxBytes)) return writeDeltaPages(memory, written, output);
   using source = new File(`/proc/${memory.pid}/mem`);
   const free = kernel && new FreePages(source, memory, kernel);
   const changed = without(written, free?.near(written) ?? NONE);
   const filled = filledPages(base, memory.bytes);
-  const freedBytes = bytesOf(filled) - bytesOf(without(filled, free?.near(filled, { wholeSpans: true }) ?? NONE));
+  const freed = (mayShrink && free?.near(filled, { wholeSpans: true })) || NONE;
+  const freedBytes = bytesOf(filled) - bytesOf(without(filled, freed));
   if (Math.max(bytesOf(changed), freedBytes) > maxBytes) return { changed, free: free?.near(filled) ?? NONE };
   return writeDeltaPages(memory, changed, output, bytesOf(changed) >= SIFT_FROM_BYTES ? base : undefined);
 }

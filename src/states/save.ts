@@ -76,7 +76,7 @@ export async function saveMemory(
   lease: Lease,
   vm: Vm,
   from: Memory,
-  { whole, clean }: { whole: boolean; clean: boolean },
+  { whole, clean, mayShrink }: { whole: boolean; clean: boolean; mayShrink: boolean },
 ): Promise<Memory> {
   const { machine, kernelNoteAt } = from;
   const id = lease.newBlob();
@@ -91,6 +91,7 @@ export async function saveMemory(
       base: states.blobs.path(from.base),
       output: states.blobs.path(id),
       maxBytes: whole ? 0 : Math.max(LARGE_DELTA_BYTES, from.base.bytes / 2),
+      mayShrink,
     }),
   ]);
   if ("runs" in pages) {

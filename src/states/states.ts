@@ -154,6 +154,11 @@ export class States {
     return totals;
   }
 
+  async hasOneOwner({ id }: Blob): Promise<boolean> {
+    const owners = this.store.db.selectFrom("blobRefs").select("owner").distinct().where("blobId", "=", id);
+    return (await owners.limit(2).execute()).length === 1;
+  }
+
   /** Each file that the account's states add to their images, counted once. */
   async accountBytes(db: Db, accountId: string): Promise<number> {
     const blobs = db.selectFrom("blobRefs").select(["blobId", "bytes"]).distinct().where("accountId", "=", accountId);
