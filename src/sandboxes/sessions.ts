@@ -33,7 +33,8 @@ export function install(core: Core, row: SandboxRow, { vm, guest }: Running, sta
     core.activities.of(row.id).touch(core.clock.now());
     core.signals.emit("vm", row.id, vm);
     const { base, machine } = state.memory;
-    const later = (ms: number, work: () => void): void => void setTimeout(() => live.vm === vm && work(), ms).unref();
+    const later = (ms: number, work: () => void): void =>
+      void setTimeout(() => core.live.get(row.id)?.vm === vm && work(), ms).unref();
     if (base.shared) prepareSpare(core, state);
     else later(OWN_SPARE_AFTER_MS, () => prepareSpare(core, state));
     if (machine.accel === "tcg") later(REHEARSE_AFTER_MS, () => rehearseIfIdle(core, live));
