@@ -123,7 +123,7 @@ def test_a_broken_archive_is_refused(tmp_path):
         unpack(io.BytesIO(DATA), tmp_path, torpor.Transferred(""))
 
 
-@pytest.mark.parametrize(("shared", "own", "cause"), [({"a": "b"}, {}, "global"), ({}, {"a": "b" * 2**20}, "1 MiB")])
+@pytest.mark.parametrize(("shared", "own", "cause"), [({"a": "b"}, {}, "global"), ({}, {"a": "b" * 2**16}, "64 KiB")])
 def test_headers_that_would_fill_the_memory_are_refused(tmp_path, shared, own, cause):
     archive, entry = io.BytesIO(), tarfile.TarInfo("file")
     entry.pax_headers = own

@@ -4,6 +4,7 @@ What is unpacked was written by a hostile guest. Every parent of what is written
 every name is put in place by a rename, which replaces a link rather than following it.
 """
 
+import math
 import os
 import shutil
 import tarfile
@@ -17,7 +18,7 @@ from .errors import TorporError
 from .records import Transferred
 
 _MAX_DEPTH = 256
-_MAX_HEADER_BYTES = 2**20
+_MAX_HEADER_BYTES = 64 * 1024
 
 
 @contextmanager
@@ -111,20 +112,23 @@ def _place(root: Path, tar: tarfile.TarFile, entry: tarfile.TarInfo, tally: Tran
 
 
 class _Bounded:
-    """tarfile reads a header whole, however large it claims to be. It reads content in smaller pieces than this."""
+    """tarfile reads all of an entry's headers into memory, and makes many copies of some."""
 
     def __init__(self, archive: IO[bytes]) -> None:
         self._read, self.seek, self.tell, self.seekable = archive.read, archive.seek, archive.tell, archive.seekable
+        self.room: float = _MAX_HEADER_BYTES
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= _MAX_HEADER_BYTES:
-            raise tarfile.ReadError("a header is over 1 MiB")
+        if not 0 <= size <= self.room:
+            raise tarfile.ReadError("an entry has over 64 KiB of headers")
+        self.room -= size
         return self._read(size)
 
 
 def unpack(archive: IO[bytes], root: Path, tally: Transferred) -> None:
+    source = _Bounded(archive)
     try:
-        with tarfile.open(fileobj=cast(IO[bytes], _Bounded(archive)), mode="r:") as tar:
+        with tarfile.open(fileobj=cast(IO[bytes], source), mode="r:") as tar:
             reached = -1
             while entry := tar.next():
                 # tarfile keeps every entry, each with a copy of these.
@@ -135,6 +139,8 @@ def unpack(archive: IO[bytes], root: Path, tally: Transferred) -> None:
                 if entry.size < 0 or entry.offset_data <= reached:
                     raise tarfile.ReadError("an entry has a negative size")
                 reached = entry.offset_data
+                source.room = math.inf
                 _place(root, tar, entry, tally)
+                source.room = _MAX_HEADER_BYTES
     except (tarfile.TarError, ValueError, OverflowError, RecursionError) as cause:
         raise _refusal(".", f"the guest sent a broken archive ({cause})") from cause

@@ -32,18 +32,21 @@ def _is_pipe(content: object) -> TypeGuard[BufferedReader]:
     return plain and os.name == "posix"
 
 
-async def _pieces_of_pipe(io: Io, pipe: BufferedReader, check: Callable[[], None]) -> Chunks:
-    """Never blocks in a read, which would keep the program from exiting and take input that is not meant for it."""
+def _buffered_in(pipe: BufferedReader) -> bytes:
     blocking = os.get_blocking(pipe.fileno())
     os.set_blocking(pipe.fileno(), False)
     try:
-        buffered = pipe.read1(PIECE_BYTES)
+        return pipe.read1(PIECE_BYTES)
     finally:
         os.set_blocking(pipe.fileno(), blocking)
-    if buffered:
-        yield buffered
+
+
+async def _pieces_of_pipe(io: Io, pipe: BufferedReader, check: Callable[[], None]) -> Chunks:
+    """Never blocks in a read, which would keep the program from exiting and take input that is not meant for it."""
     with selectors.DefaultSelector() as waiting:
         waiting.register(pipe, selectors.EVENT_READ)
+        if not waiting.select(0) and (buffered := _buffered_in(pipe)):
+            yield buffered
         while True:
             ready = await io.offload(lambda: waiting.select(_LOOK_SECS))
             check()
