@@ -1,4 +1,5 @@
 import { createHash, randomBytes } from "node:crypto";
+import { setTimeout as sleep } from "node:timers/promises";
 import { beforeAll, describe, expect, test } from "vitest";
 import { until } from "./support/api.ts";
 import { gather, idsOf, MIB, ROOT, range, refused, textOf } from "./support/checks.ts";
@@ -238,6 +239,27 @@ describe("with an idempotency key", () => {
     expect(await retry).toMatchObject({ exitCode: 0, stdout: "ran\n" });
     expect(await keyed("exec", "k1", body)).toMatchObject({ stdout: "ran\n" });
     await refused(keyed("exec", "k1", { command: "true" }), "conflict", "different");
+  });
+
+  test("an exec waits for its lost caller whoever else looks on, and ends when that is lost for good", async () => {
+    const [caller, returned] = [new AbortController(), new AbortController()];
+    const headers = { "idempotency-key": "k3" };
+    const body = { command: "until [ -e flood ]; do sleep .1; done; head -c 40M /dev/zero; sleep 600" };
+    const exec = daemon.events("POST", `sandboxes/${id}/exec?stream=true`, body, { headers, signal: caller.signal });
+    const path = `sandboxes/${id}/commands/${(await exec.next()).value.command.id}`;
+    caller.abort();
+    await daemon.write(id, "flood", "");
+    await until(async () => (await daemon.get(path)).outputEnd >= 16 * MIB);
+    await gather(daemon.events("GET", `${path}/output?follow=false&offset=${16 * MIB - 1}`));
+    await sleep(500);
+    let received = 0;
+    for await (const event of daemon.events("GET", `${path}/output`, undefined, { headers, signal: returned.signal })) {
+      expect(event.type).toMatch(/start|stdout/);
+      received += event.data?.length ?? 0;
+      if (received === 40 * MIB) break;
+    }
+    returned.abort();
+    expect(await daemon.post(`${path}/wait`)).toMatchObject({ signal: "SIGKILL" });
   });
 
   test("racing starts make one command", async () => {

@@ -30,10 +30,10 @@ async def events_of(chunks: Chunks) -> RawEvents:
 
 
 async def follow_output(
-    transport: Transport, path: str, query: dict[str, Any], attached: RawEvents | None = None
+    transport: Transport, path: str, query: dict[str, Any], attached: RawEvents | None = None, key: str | None = None
 ) -> AsyncGenerator[OutputEvent, None]:
     """Gives each byte once, in order, attaching again whenever the connection drops."""
-    call, retry = Call("GET", f"{path}/output", query=query), transport.retry()
+    call, retry = Call("GET", f"{path}/output", query=query, idempotency_key=key), transport.retry()
     while True:
         try:
             events, attached, ended = attached or events_of(await transport.open(call)), None, None

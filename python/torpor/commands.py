@@ -136,14 +136,16 @@ async def run_in_foreground(
     if not inline and options.get("idempotency_key"):
         raise invalid("With `idempotency_key`, `stdin` must be text of up to 1 MiB. Other input would be sent twice.")
     spec = given({**options, "command": line, **({"stdin": stdin} if inline else {"open_stdin": True})})
-    answer, events = await transport.read(once(f"{sandbox_path}/exec", spec, stream=True), _started)
+    call = once(f"{sandbox_path}/exec", spec, stream=True)
+    answer, events = await transport.read(call, _started)
     command = Command(transport, Async, sandbox_path, answer)
     feeder, exited = None, False
     try:
         if stdin is not None and not inline:
             feeder = _Feeder(command, stdin, not options.get("open_stdin"))
         yield Command(transport, mode, sandbox_path, answer)
-        async with aclosing(follow_output(transport, command._path, {"keep_awake": True}, events)) as output:
+        output = follow_output(transport, command._path, {"keep_awake": True}, events, call.idempotency_key)
+        async with aclosing(output):
             async for event in output:
                 if feeder and feeder.failure:
                     raise feeder.failure

@@ -7,7 +7,7 @@ import { closeInput, getCommand, listCommands, resizeTerminal, signalCommand, wr
 import type { Guest } from "../guest/guest.ts";
 import { followOutput, isFollowed, type OutputEvent, RETURN_MS, waitForExit } from "../guest/output.ts";
 import type { Core } from "../sandboxes/core.ts";
-import { type Launch, launch } from "../sandboxes/exec.ts";
+import { commandIdOf, type Launch, launch } from "../sandboxes/exec.ts";
 import { type Use, use } from "../sandboxes/use.ts";
 import { ById, pageOf } from "../schema/basics.ts";
 import * as S from "../schema/commands.ts";
@@ -166,15 +166,19 @@ export function commandRoutes(app: App, core: Core): void {
     },
     async (request, reply) => {
       const signal = whileConnected(reply);
-      using sandbox = await enter(request);
+      const { id: sandboxId } = await sandboxOf(core, request);
+      using sandbox = await use(core, sandboxId, "command");
       const { guest } = sandbox;
       const command = await getCommand(guest, request.params.commandId);
       const { offset, follow, keepAwake = !command.pty } = request.query;
       if (!keepAwake) sandbox[Symbol.dispose]();
-      // Whoever follows an exec is its caller, back after a lost connection.
-      const reading = { offset, signal, lossless: !command.background, mayReturn: !command.background };
+      const key = idempotencyKey(request);
+      // An exec's caller, back after a lost connection. Any other reader only looks on.
+      const isCaller = !command.background && key !== undefined && commandIdOf({ sandboxId, key }) === command.id;
+      const reading = { offset, signal, lossless: isCaller, mayReturn: isCaller };
       const events = follow ? followOutput(guest, command.id, reading) : outputSoFar(guest, command, offset);
       await streamCommand(reply, command, events, signal);
+      if (isCaller && signal.aborted) abandon(guest, command.id, RETURN_MS).catch(() => {});
     },
   );
 

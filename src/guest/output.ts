@@ -33,8 +33,7 @@ export interface FollowOptions {
 interface Reader {
   id: string;
   offset: number;
-  /** How much before `offset` it may need again. */
-  behind: number;
+  mayReturn: boolean;
   /** It only keeps the place of one that may return. */
   gone?: boolean;
 }
@@ -46,12 +45,14 @@ function readers(guest: Guest, id: string): Reader[] {
 }
 
 function floorOf(guest: Guest, id: string): number {
-  const floors = readers(guest, id).map(({ offset, behind }) => Math.max(0, offset - behind));
+  const onTheWay = outputBytes(guest.memoryMiB) / 2;
+  const floors = readers(guest, id).map(({ offset, mayReturn }) => Math.max(0, offset - (mayReturn ? onTheWay : 0)));
   return floors.length ? Math.min(...floors) : NO_FLOOR;
 }
 
+/** A reader that may yet return counts. */
 export function isFollowed(guest: Guest, id: string): boolean {
-  return readers(guest, id).some(({ gone }) => !gone);
+  return readers(guest, id).length > 0;
 }
 
 async function readOutput(guest: Guest, id: string, offset: number, signal: AbortSignal | undefined) {
@@ -65,12 +66,12 @@ async function readOutput(guest: Guest, id: string, offset: number, signal: Abor
 export async function* followOutput(
   guest: Guest,
   id: string,
-  { offset = 0, signal, lossless, mayReturn }: FollowOptions = {},
+  { offset = 0, signal, lossless, mayReturn = false }: FollowOptions = {},
 ): AsyncGenerator<OutputEvent> {
   const all = readersOf.get(guest) ?? new Set();
   readersOf.set(guest, all);
-  for (const other of readers(guest, id)) if (other.gone) all.delete(other);
-  const reader: Reader = { id, offset, behind: mayReturn ? outputBytes(guest.memoryMiB) / 2 : 0 };
+  for (const other of readers(guest, id)) if (mayReturn && other.gone) all.delete(other);
+  const reader: Reader = { id, offset, mayReturn };
   const leave = (): void => {
     if (all.delete(reader)) control(guest, id, "floor", floorOf(guest, id), { passive: true }).catch(() => {});
   };
@@ -96,7 +97,8 @@ export async function* followOutput(
   } finally {
     clearTimeout(stall);
     // The new reader may have come before this one's connection was seen to be lost.
-    reader.gone = mayReturn === true && signal?.aborted === true && readers(guest, id).length === 1;
+    const isReplaced = readers(guest, id).some((other) => other !== reader && other.mayReturn);
+    reader.gone = mayReturn && !isReplaced && signal?.aborted === true;
     if (reader.gone) setTimeout(leave, RETURN_MS).unref();
     else leave();
   }

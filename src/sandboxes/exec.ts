@@ -27,6 +27,10 @@ export interface Once {
   key: string;
 }
 
+export function commandIdOf({ sandboxId, key }: Once): string {
+  return newId("cmd", hash("sha256", `${sandboxId}:${key}`, "buffer"));
+}
+
 async function findAgain(guest: Guest, id: string, fingerprint: string): Promise<Described> {
   const command = await getCommand(guest, id).catch((error: unknown) => {
     if (!hasCode(error, "not_found")) throw error;
@@ -59,7 +63,7 @@ export async function launch(
   { stdin, ...spec }: Launch,
   once?: Once,
 ): Promise<Described> {
-  const id = once && newId("cmd", hash("sha256", `${once.sandboxId}:${once.key}`, "buffer"));
+  const id = once && commandIdOf(once);
   const fingerprint = once && hash("sha256", JSON.stringify([spec, stdin]), "base64url");
   if (id && fingerprint && started.has(id)) return findAgain(guest, id, fingerprint);
   const input = stdin === undefined ? undefined : Buffer.from(stdin);

@@ -91,7 +91,8 @@ export class Commands {
       if (!inline) feed(command, stdin, !spec.openStdin, stop.signal).catch((error: unknown) => stop.abort(error));
       yield { type: "start", command };
       const path = commandPath(this.#sandboxId, command.id);
-      for await (const event of followOutput(this.#transport, path, { signal: stop.signal, keepAwake: true }, events)) {
+      const asCaller = { signal: stop.signal, keepAwake: true, idempotencyKey };
+      for await (const event of followOutput(this.#transport, path, asCaller, events)) {
         exited = event.type === "exit";
         yield event;
       }

@@ -6,7 +6,7 @@ import { Collected } from "../collected.ts";
 import type { CommandEvent, ExecResult, Exit } from "../schema/commands.ts";
 import { MIB } from "../units.ts";
 import { CommandError, ConnectionError, errorFrom } from "./errors.ts";
-import { type CallOptions, linesOf, type Transport } from "./transport.ts";
+import { type CallOptions, linesOf, type OnceOptions, type Transport } from "./transport.ts";
 
 export type OutputEvent =
   | { type: "stdout" | "stderr"; offset: number; data: Buffer }
@@ -44,14 +44,16 @@ export async function* eventsOf(response: IncomingMessage): AsyncGenerator<Comma
 export async function* followOutput(
   transport: Transport,
   commandPath: string,
-  { offset = 0, follow = true, keepAwake, signal }: OutputOptions,
+  { offset = 0, follow = true, keepAwake, signal, idempotencyKey }: OutputOptions & OnceOptions,
   attached?: AsyncIterable<CommandEvent>,
 ): AsyncGenerator<OutputEvent> {
   const retry = transport.retry(signal);
   for (let events = attached; ; events = undefined) {
     try {
       const query = { offset, follow, keepAwake };
-      events ??= eventsOf(await transport.open({ method: "GET", path: `${commandPath}/output`, query, signal }));
+      events ??= eventsOf(
+        await transport.open({ method: "GET", path: `${commandPath}/output`, query, signal, idempotencyKey }),
+      );
       let exit: OutputEvent | undefined;
       for await (const event of events) {
         signal?.throwIfAborted();
