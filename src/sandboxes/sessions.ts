@@ -14,10 +14,11 @@ import { readLoadedState } from "./own-state.ts";
 import { readRow } from "./records.ts";
 
 const REHEARSE_AFTER_MS = 50;
-/** Starting a process takes the event loop a few milliseconds, which must not fall on the answer or the next request. */
-const SPARE_AFTER_MS = 10;
-/** No other sandbox is likely to want a spare for this one's memory file, so its first work goes ahead. */
-const OWN_SPARE_AFTER_MS = 500;
+/**
+ * Starting a process takes the event loop a few milliseconds, so a spare waits until the answer has gone out. After a
+ * load it lets the first request by too, or if no other sandbox is likely to want it, the first work.
+ */
+const SPARE_AFTER_MS = { pause: 1, load: 10, loadOfOwnMemory: 500 };
 
 export function defaultsOf(image: GuestDefaults, row: SandboxRow): GuestDefaults {
   return { ...image, env: { ...image.env, ...fromJson(row.env) } };
@@ -35,8 +36,9 @@ export function install(core: Core, row: SandboxRow, { vm, guest }: Running, sta
     const { base, machine } = state.memory;
     const later = (ms: number, work: () => void): void =>
       void setTimeout(() => core.live.get(row.id)?.vm === vm && work(), ms).unref();
-    if (base.shared) prepareSpare(core, state);
-    else later(OWN_SPARE_AFTER_MS, () => prepareSpare(core, state));
+    const prepare = (): void => core.spares.prepare(specOf(core.states, state));
+    if (base.shared) setTimeout(prepare, SPARE_AFTER_MS.load).unref();
+    else later(SPARE_AFTER_MS.loadOfOwnMemory, prepare);
     if (machine.accel === "tcg") later(REHEARSE_AFTER_MS, () => rehearseIfIdle(core, live));
   }
   guest.defaults = defaultsOf(state.defaults, row);
@@ -48,8 +50,10 @@ function rehearseIfIdle(core: Core, live: Live): void {
   if (!inUse) rehearseSync(live.guest).catch(() => {});
 }
 
+/** For a sandbox that has just been paused. */
 export function prepareSpare(core: Core, state: Manifest): void {
-  if (isLoadable(state)) setTimeout(() => core.spares.prepare(specOf(core.states, state)), SPARE_AFTER_MS).unref();
+  if (isLoadable(state))
+    setTimeout(() => core.spares.prepare(specOf(core.states, state)), SPARE_AFTER_MS.pause).unref();
 }
 
 /** Gives a VM that is already running a new session, dropping whatever the last one left. */

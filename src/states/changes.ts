@@ -5,8 +5,9 @@ import { FreePages, type Kernel } from "./free-pages.ts";
 import { BLOCK_PAGES, filledBlocks, readTable } from "./memory-file.ts";
 import { File, type MappedMemory, PAGE, pageCount, RunList, type Runs, without, writtenPages } from "./pages.ts";
 
-/** Below this, looking for pages that are free or equal the base's costs more than saving them. */
-const SIFT_FROM_BYTES = 6 * MIB;
+/** Below these, looking for pages that are free, or that equal the base's, costs more than saving them. */
+const SIFT_FROM_BYTES = 4 * MIB;
+const COMPARE_FROM_BYTES = 6 * MIB;
 
 export interface Capture {
   memory: MappedMemory;
@@ -55,5 +56,5 @@ export function capture({
   const freed = (mayShrink && free?.near(filled, { wholeSpans: true })) || NONE;
   const freedBytes = bytesOf(filled) - bytesOf(without(filled, freed));
   if (Math.max(bytesOf(changed), freedBytes) > maxBytes) return { changed, free: free?.near(filled) ?? NONE };
-  return writeDeltaPages(memory, changed, output, bytesOf(changed) >= SIFT_FROM_BYTES ? base : undefined);
+  return writeDeltaPages(memory, changed, output, bytesOf(changed) >= COMPARE_FROM_BYTES ? base : undefined);
 }
