@@ -35,6 +35,8 @@ await withBench(1, async ({ torpor, scratch }) => {
     mkdirSync(join(tree, name, ".."), { recursive: true });
     writeFileSync(join(tree, name), randomBytes(1000));
   }
+  const archive = join(scratch, "image.tar");
+  await exec("tar", "-cf", archive, "-C", scratch, "big", "tree");
   const oneByOne = async (id: string): Promise<void> => {
     const left = [...names];
     const worker = async (): Promise<void> => {
@@ -90,6 +92,13 @@ await withBench(1, async ({ torpor, scratch }) => {
       oneByOne,
       sdk((s) => s.upload(tree, "tree")),
       (id) => cli("sandbox", "upload", id, tree, "tree"),
+    ],
+    [
+      "An image of all those files",
+      1,
+      (id) => curl(`images/of-${id}?wait=true`, "-T", archive),
+      (id) => torpor.images.import({ name: `of-${id}`, archive }),
+      (id) => cli("image", "import", archive, "--name", `of-${id}`),
     ],
     [
       `A fork of ${forks}`,
