@@ -1,4 +1,5 @@
 /** Making images: from a registry, an uploaded archive or a snapshot. */
+
 import { createWriteStream } from "node:fs";
 import { mkdir } from "node:fs/promises";
 import { join } from "node:path";
@@ -16,13 +17,22 @@ import {
   removeWorkDir,
 } from "../images/convert/index.ts";
 import type { CreateImage } from "../schema/saved.ts";
-import type { Lease } from "../states/collector.ts";
 import { fold } from "../states/compact.ts";
 import { verifyState } from "../states/load.ts";
-import { asShared, blobsOf, filesOnly, isLoadable, type Manifest, ownBytes, totalBytes } from "../states/manifest.ts";
+import {
+  asShared,
+  type Blob,
+  blobsOf,
+  filesOnly,
+  isLoadable,
+  type Manifest,
+  ownBytes,
+  totalBytes,
+} from "../states/manifest.ts";
 import { importLayer } from "../states/save.ts";
 import type { Db, Tx } from "../store/store.ts";
 import type { ImageRow } from "../store/tables.ts";
+import { GIB } from "../units.ts";
 import { virtualBytes } from "../vm/qemu-img.ts";
 import type { Core } from "./core.ts";
 import { BASE, removeImage } from "./images.ts";
@@ -73,10 +83,8 @@ async function amend(tx: Tx, id: string, patch: Partial<ImageRow>): Promise<bool
   return (await tx.updateTable("images").set(patch).where("id", "=", id).executeTakeFirst()).numUpdatedRows > 0n;
 }
 
-/** `path` is a qcow2 file, whose header gives the disk's size. */
-export async function imageState(core: Core, lease: Lease, path: string, config: ImageConfig): Promise<Manifest> {
-  const layer = await importLayer(core.states, lease, path);
-  const sizeGiB = Math.ceil((await virtualBytes(path)) / 2 ** 30);
+async function imageState({ states }: Core, layer: Blob, config: ImageConfig): Promise<Manifest> {
+  const sizeGiB = Math.ceil((await virtualBytes(states.blobs.path(layer))) / GIB);
   return asShared(filesOnly([{ sizeGiB, layers: [layer] }], config));
 }
 
@@ -96,7 +104,7 @@ async function convert(core: Core, image: ImageRow, directory: string, source: I
   const signal = AbortSignal.any([cancelled.signal, core.stopping]);
   const config = await convertImage({ source, workDir: directory, output, progress, signal });
   using lease = core.states.lease();
-  const state = await imageState(core, lease, output, config);
+  const state = await imageState(core, await importLayer(core.states, lease, output, "take"), config);
   const ready = { status: "READY", progress: null, sizeBytes: totalBytes(blobsOf(state)) } as const;
   await core.store.write(async (tx) => {
     await admitBytes(core, tx, image.accountId ?? "", ready.sizeBytes);
@@ -203,7 +211,7 @@ export async function installBase(core: Core, base: { id: string; disk: string; 
     ))
   )
     return;
-  const state = await imageState(core, lease, base.disk, base.config);
+  const state = await imageState(core, await importLayer(core.states, lease, base.disk, "copy"), base.config);
   const ready = { status: "READY", progress: null, sizeBytes: totalBytes(blobsOf(state)) } as const;
   const image = { ...newImage(core, null, BASE, base.id), ...ready };
   await core.store.write(async (tx) => {

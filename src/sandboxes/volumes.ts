@@ -32,7 +32,7 @@ export async function createVolume(
   if (shortage) throw shortage;
   try {
     await makeEmptyDisk({ sizeGiB, output: scratch });
-    const state = filesOnly([{ sizeGiB, layers: [await importLayer(core.states, lease, scratch)] }]);
+    const state = filesOnly([{ sizeGiB, layers: [await importLayer(core.states, lease, scratch, "take")] }]);
     await core.store.write(async (tx) => {
       await requireFreeName("volume", name, tx.selectFrom("volumes").where("accountId", "=", accountId));
       await tx.insertInto("volumes").values(row).execute();

@@ -116,7 +116,7 @@ export function writtenDiskBytes(directory: VmDirectory, disks: number): number 
   return bytes;
 }
 
-/** Adds what the VM wrote to `disks`. `take` costs nothing, but is only for a VM that will not run again. */
+/** Adds what the VM wrote to `disks`. `take` is for a VM that will not run again. */
 export function saveDisks(
   states: States,
   lease: Lease,
@@ -128,17 +128,15 @@ export function saveDisks(
     disks.map(async (disk, i) => {
       const top = topLayer(directory, i);
       if ((statSync(top, { throwIfNoEntry: false })?.size ?? 0) <= BLANK_LAYER_BYTES) return disk;
-      const id = lease.newBlob();
-      if (how === "take") linkSync(top, states.blobs.path(id));
-      else await copyFile(top, states.blobs.path(id), constants.COPYFILE_FICLONE);
-      return { ...disk, layers: [...disk.layers, await states.blobs.seal(id)] };
+      return { ...disk, layers: [...disk.layers, await importLayer(states, lease, top, how)] };
     }),
   );
 }
 
-/** Copies a finished qcow2 file into the store. */
-export async function importLayer(states: States, lease: Lease, path: string): Promise<Blob> {
+/** Puts a qcow2 file into the store. `take` costs nothing, but is only for a file in the home that is not written again. */
+export async function importLayer(states: States, lease: Lease, path: string, how: "take" | "copy"): Promise<Blob> {
   const id = lease.newBlob();
-  await copyFile(path, states.blobs.path(id), constants.COPYFILE_FICLONE);
+  if (how === "take") linkSync(path, states.blobs.path(id));
+  else await copyFile(path, states.blobs.path(id), constants.COPYFILE_FICLONE);
   return states.blobs.seal(id);
 }
