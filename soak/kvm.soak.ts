@@ -23,8 +23,9 @@ test("an ordinary user's daemon under Yama's ptrace_scope=1 saves VMs that an ea
   await host.sh("systemctl kill --kill-whom=main --signal=KILL own");
   await host.healthy();
 
+  await api.sh(witness.id, "head -c 60M /dev/zero | tail -n 1 > /dev/null");
   for (let cycle = 0; cycle < 3; cycle++) {
-    await api.pause(witness.id);
+    expect((await api.pause(witness.id)).storedBytes).toBeLessThan(40 * 2 ** 20);
     await api.resume(witness.id);
     await witness.check();
   }
