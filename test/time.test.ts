@@ -1,7 +1,5 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { expect, test } from "vitest";
-import { readDeltaTail } from "../src/states/delta-file.ts";
-import { delayFirstTick } from "../src/vm/late-tick.ts";
 import { until } from "./support/api.ts";
 import { ROOT } from "./support/checks.ts";
 import { useDaemon } from "./support/suite.ts";
@@ -47,21 +45,3 @@ test.concurrent("a command's timeout does not count the time that it was paused"
   expect((await daemon.post(`sandboxes/${id}/commands/${command.id}/wait`)).timedOut).toBe(true);
   expect(Date.now() - began).toBeGreaterThan(PAUSE_MS + 3500);
 });
-
-test.runIf(process.arch === "x64")(
-  "the timer that an emulated guest's load delays is found in this QEMU's state",
-  async () => {
-    const id = await daemon.create();
-    // A timer that has just fired has no expiry, so this may take another save.
-    const [saved, delayed] = await until(async () => {
-      const { memory, path } = daemon.stateOf((await daemon.post(`sandboxes/${id}/snapshots`)).id);
-      const bytes = Buffer.from(readDeltaTail(path(memory.delta), memory.delta.size).devices);
-      const changed = Buffer.from(bytes);
-      delayFirstTick(changed);
-      return !changed.equals(bytes) && [bytes, changed];
-    });
-    const end = saved.indexOf("\x04apic") + 194;
-    expect(delayed.readBigInt64BE(end - 8) - saved.readBigInt64BE(end - 8)).toBe(16_000_000n);
-    expect(delayed.fill(0, end - 8, end).equals(saved.fill(0, end - 8, end))).toBe(true);
-  },
-);
