@@ -7,7 +7,7 @@ import { useDaemon } from "./support/suite.ts";
 const daemon = useDaemon({ TORPOR_ACCEL: "tcg" });
 
 test.runIf(process.arch === "x64")(
-  "the timer that an emulated guest's load delays is found in this QEMU's state",
+  "the timer that an emulated guest's load delays is found in this QEMU's state, and is delayed only once",
   async () => {
     const id = await daemon.create();
     // A timer that has just fired has no expiry, so this may take another save.
@@ -15,6 +15,7 @@ test.runIf(process.arch === "x64")(
       const { memory, path } = daemon.stateOf((await daemon.post(`sandboxes/${id}/snapshots`)).id);
       const bytes = Buffer.from(readDeltaTail(path(memory.delta), memory.delta.size).devices);
       const changed = Buffer.from(bytes);
+      delayFirstTick(changed);
       delayFirstTick(changed);
       return !changed.equals(bytes) && [bytes, changed];
     });

@@ -7,7 +7,7 @@ const LATE_BY_NS = 16_000_000n;
 
 /** The head of the first x86 CPU's interrupt controller in QEMU's stream: its name, instance 0, and version 3. */
 const APIC = Buffer.from("\x04apic\0\0\0\0\0\0\0\x03", "latin1");
-/** The last of them is when the timer fires, or -1. */
+/** The last two fields are when the guest wants the timer to fire, and when it will, or -1. */
 const FIELD_BYTES = 181;
 const SECTION_FOOTER = 0x7e;
 
@@ -17,6 +17,7 @@ export function delayFirstTick(devices: Uint8Array): void {
   const head = bytes.indexOf(APIC);
   const end = head + APIC.length + FIELD_BYTES;
   if (head < 0 || bytes[end] !== SECTION_FOOTER) return;
-  const expiry = bytes.readBigInt64BE(end - 8);
-  if (expiry >= 0n && expiry < 2n ** 62n) bytes.writeBigInt64BE(expiry + LATE_BY_NS, end - 8);
+  const [wanted, expiry] = [bytes.readBigInt64BE(end - 16), bytes.readBigInt64BE(end - 8)];
+  // Counted from the first, so that the delays of quick pauses and resumes do not add up.
+  if (expiry >= 0n && wanted < 2n ** 62n) bytes.writeBigInt64BE(wanted + LATE_BY_NS, end - 8);
 }
