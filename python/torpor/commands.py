@@ -132,7 +132,7 @@ async def run_in_foreground(
     transport: Transport, mode: type[M], sandbox_path: str, line: CommandLine, stdin: Content | None, options: Fields
 ) -> AsyncGenerator[Command[M] | OutputEvent, None]:
     # Other input is sent after the start, since a JSON body is text and has a limit.
-    inline = stdin is None or (isinstance(stdin, str) and len(stdin.encode()) <= PIECE_BYTES)
+    inline = stdin is None or (isinstance(stdin, str) and len(stdin.encode(errors="replace")) <= PIECE_BYTES)
     if not inline and options.get("idempotency_key"):
         raise invalid("With `idempotency_key`, `stdin` must be text of up to 1 MiB. Other input would be sent twice.")
     spec = given({**options, "command": line, **({"stdin": stdin} if inline else {"open_stdin": True})})

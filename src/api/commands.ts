@@ -18,8 +18,6 @@ import { idempotencyKey } from "./idempotency.ts";
 import { sendStream, sendWhenReady } from "./streams.ts";
 
 const MAX_RESULT_BYTES = 32 * MIB;
-/** How long a command outlives a caller that has an idempotency key, and so may be about to retry. */
-
 const tags = ["commands"];
 const one = { tags, params: S.ByCommand, response: { 200: S.Command } };
 

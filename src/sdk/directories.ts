@@ -35,7 +35,6 @@ async function* pack(local: string, tally: Tally): AsyncGenerator<Buffer> {
   const { Pack } = await import("tar/pack");
   const archive = new Pack({
     cwd: local,
-
     strict: true,
     filter: (path, stat) => {
       if (!("isFile" in stat) || stat.isDirectory() || stat.isSymbolicLink()) return true;
