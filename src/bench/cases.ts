@@ -125,6 +125,14 @@ function holding(bench: Bench): Promise<Row[]> {
   return compare(bench, 1024, routines, holdAndSave);
 }
 
+function freed(bench: Bench): Promise<Row[]> {
+  const before = async (subject: Subject): Promise<void> => {
+    await subject.run(`python3 -c 'b"x" * (512 << 20)'`);
+    await freshenFreeMemory(bench.scratch);
+  };
+  return compare(bench, 1024, { "512 MiB used and freed": { runs: fewer(bench), before } });
+}
+
 function large(bench: Bench): Promise<Row[]> {
   return compare(bench, 8192, { "Idle 8 GiB": { runs: fewer(bench) } });
 }
@@ -207,4 +215,4 @@ async function resting(bench: Bench): Promise<Row[]> {
   ];
 }
 
-export const CASES = { idle, holding, large, copies, crowd, resting };
+export const CASES = { idle, holding, freed, large, copies, crowd, resting };

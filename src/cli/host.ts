@@ -48,7 +48,7 @@ export function hostCommands(program: Command): void {
   );
 
   add("bench", "Time create, pause and resume beside ordinary QEMU, on a temporary daemon")
-    .argument("[cases...]", "idle, holding and copies unless given; also large, crowd, resting, or all")
+    .argument("[cases...]", "idle, holding and copies unless given; also freed, large, crowd, resting, or all")
     .option("--runs <count>", "of each measurement, 1 to 1000", count, 20)
     .option("--json", "print JSON")
     .action(async (cases, { runs, json }) => {
