@@ -3,7 +3,17 @@ import { MIB } from "../units.ts";
 import { type DeltaPages, writeDeltaPages } from "./delta-file.ts";
 import { FreePages, type Kernel } from "./free-pages.ts";
 import { BLOCK_PAGES, filledBlocks, readTable } from "./memory-file.ts";
-import { File, type MappedMemory, PAGE, pageCount, RunList, type Runs, without, writtenPages } from "./pages.ts";
+import {
+  File,
+  type MappedMemory,
+  memoryPath,
+  PAGE,
+  pageCount,
+  RunList,
+  type Runs,
+  without,
+  writtenPages,
+} from "./pages.ts";
 
 /** Below these, looking for pages that are free, or that equal the base's, costs more than saving them. */
 const SIFT_FROM_BYTES = 4 * MIB;
@@ -37,6 +47,11 @@ function filledPages(base: string, memoryBytes: number): Runs {
   return runs.finish();
 }
 
+/** A quick count, which leaves out free pages that lie among used ones. */
+function freedBytes(filled: Runs, free: FreePages | undefined): number {
+  return bytesOf(filled) - bytesOf(without(filled, free?.near(filled, { wholeSpans: true }) ?? NONE));
+}
+
 /** Writes the changed pages as a delta, or only lists them if they call for a new memory file. */
 export function capture({
   memory,
@@ -49,12 +64,13 @@ export function capture({
 }: Capture): DeltaPages | Changes {
   const written = writtenPages(memory, hostPageBytes);
   if (bytesOf(written) < Math.min(SIFT_FROM_BYTES, maxBytes)) return writeDeltaPages(memory, written, output);
-  using source = new File(`/proc/${memory.pid}/mem`);
+  using source = new File(memoryPath(memory));
   const free = kernel && new FreePages(source, memory, kernel);
   const changed = without(written, free?.near(written) ?? NONE);
-  const filled = filledPages(base, memory.bytes);
-  const freed = (mayShrink && free?.near(filled, { wholeSpans: true })) || NONE;
-  const freedBytes = bytesOf(filled) - bytesOf(without(filled, freed));
-  if (Math.max(bytesOf(changed), freedBytes) > maxBytes) return { changed, free: free?.near(filled) ?? NONE };
+  const tooMany = bytesOf(changed) > maxBytes;
+  if (tooMany || mayShrink) {
+    const filled = filledPages(base, memory.bytes);
+    if (tooMany || freedBytes(filled, free) > maxBytes) return { changed, free: free?.near(filled) ?? NONE };
+  }
   return writeDeltaPages(memory, changed, output, bytesOf(changed) >= COMPARE_FROM_BYTES ? base : undefined);
 }

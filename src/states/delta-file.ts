@@ -3,7 +3,7 @@
  * lengths of those last two. These calls block, so they run in a worker.
  */
 import { crc32 } from "node:zlib";
-import { differing, File, type MappedMemory, PAGE, pieces, RunList, type Runs } from "./pages.ts";
+import { differing, File, type MappedMemory, memoryPath, PAGE, pieces, RunList, type Runs } from "./pages.ts";
 
 const CHUNK_PAGES = 256;
 const chunk = Buffer.allocUnsafeSlow(CHUNK_PAGES * PAGE);
@@ -21,7 +21,7 @@ export const NO_PAGES: DeltaPages = { runs: new Uint32Array(), size: 0, crc: 0 }
 
 /** With `unlessIn`, pages that equal those of that memory file are left out. */
 export function writeDeltaPages(memory: MappedMemory, written: Runs, output: string, unlessIn?: string): DeltaPages {
-  using source = new File(`/proc/${memory.pid}/mem`);
+  using source = new File(memoryPath(memory));
   using base = unlessIn ? new File(unlessIn) : undefined;
   using file = new File(output, "wx");
   const kept = new RunList();
@@ -82,7 +82,7 @@ export function readDeltaTail(path: string, size: number): DeltaTail {
 export function applyDelta(path: string, size: number, memory: MappedMemory): Uint8Array {
   const { runs, devices } = readDeltaTail(path, size);
   using file = new File(path);
-  using target = new File(`/proc/${memory.pid}/mem`, "r+");
+  using target = new File(memoryPath(memory), "r+");
   let position = 0;
   let ahead = staged.subarray(0, 0);
   for (const [page, count] of pieces(runs, CHUNK_PAGES)) {

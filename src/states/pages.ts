@@ -16,6 +16,11 @@ export interface MappedMemory {
   bytes: number;
 }
 
+/** Reading or writing this at `address` reaches the memory. */
+export function memoryPath({ pid }: MappedMemory): string {
+  return `/proc/${pid}/mem`;
+}
+
 export class File implements Disposable {
   readonly fd: number;
 

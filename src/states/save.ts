@@ -12,7 +12,7 @@ import type { Lease } from "./collector.ts";
 import { type DeltaPages, deltaTail, NO_PAGES } from "./delta-file.ts";
 import type { Blob, Disk, Memory } from "./manifest.ts";
 import { type Overlay, tableBytes } from "./memory-file.ts";
-import type { MappedMemory } from "./pages.ts";
+import { type MappedMemory, memoryPath } from "./pages.ts";
 import type { States } from "./states.ts";
 
 /** More than this is written as a memory file at once, if that does not mean copying far more than changed. */
@@ -98,7 +98,7 @@ export async function saveMemory(
     const delta = await finishDelta(states, id, pages, devices);
     return { ...from, clean, delta, carriedBytes: from.carriedBytes + delta.size };
   }
-  const overlay = { path: `/proc/${memory.pid}/mem`, runs: pages.changed, free: pages.free, address: memory.address };
+  const overlay = { path: memoryPath(memory), runs: pages.changed, free: pages.free, address: memory.address };
   const [base, delta] = await allDone([
     writeMemoryFile(states, lease, machine.memoryMiB, { base: from.base, overlay }),
     finishDelta(states, id, NO_PAGES, devices),
