@@ -11,7 +11,7 @@ import { diskShortage } from "./limits.ts";
 import { publishVolumes, putOwnState, readLoadedState } from "./own-state.ts";
 import { change, note, readRow, refusal, requireStatus, SETTLED, wakesOnUse } from "./records.ts";
 import { addSaved, removeAutomatic } from "./saved.ts";
-import { dismiss, endSession, prepareSpare, readyToSave } from "./sessions.ts";
+import { dismiss, endSession, prepareResume, readyToSave } from "./sessions.ts";
 
 export interface PauseOptions {
   by: NonNullable<SandboxRow["pausedBy"]>;
@@ -61,7 +61,7 @@ export async function pauseNow(core: Core, id: string, options: PauseOptions): P
       endSession(core, id, refusal(row));
     }
     dismiss(core, running.vm);
-    if (!options.retire) prepareSpare(core, state);
+    if (!options.retire) prepareResume(core, state);
     return row;
   } catch (cause) {
     await carryOn(running);

@@ -33,16 +33,21 @@ export function install(core: Core, row: SandboxRow, { vm, guest }: Running, sta
   if (isNewVm) {
     core.activities.of(row.id).touch(core.clock.now());
     core.signals.emit("vm", row.id, vm);
-    const { base, machine } = state.memory;
-    const later = (ms: number, work: () => void): void =>
-      void setTimeout(() => core.live.get(row.id)?.vm === vm && work(), ms).unref();
-    const prepare = (): void => core.spares.prepare(specOf(core.states, state));
-    if (base.shared) setTimeout(prepare, SPARE_AFTER_MS.load).unref();
-    else later(SPARE_AFTER_MS.loadOfOwnMemory, prepare);
-    if (machine.accel === "tcg") later(REHEARSE_AFTER_MS, () => rehearseIfIdle(core, live));
+    workAhead(core, live, vm, state);
   }
   guest.defaults = defaultsOf(state.defaults, row);
   if (before !== live) core.signals.emit("session", live, guest);
+}
+
+/** Readies the next load and the next pause, once the VM has had its start. */
+function workAhead(core: Core, live: Live, vm: Vm, state: Loadable): void {
+  const { base, machine } = state.memory;
+  const ifStillRunning = (ms: number, work: () => void): void =>
+    void setTimeout(() => core.live.get(live.row.id)?.vm === vm && work(), ms).unref();
+  const prepare = (): void => prepareSpare(core, state);
+  if (base.shared) setTimeout(prepare, SPARE_AFTER_MS.load).unref();
+  else ifStillRunning(SPARE_AFTER_MS.loadOfOwnMemory, prepare);
+  if (machine.accel === "tcg") ifStillRunning(REHEARSE_AFTER_MS, () => rehearseIfIdle(core, live));
 }
 
 function rehearseIfIdle(core: Core, live: Live): void {
@@ -50,10 +55,12 @@ function rehearseIfIdle(core: Core, live: Live): void {
   if (!inUse) rehearseSync(live.guest).catch(() => {});
 }
 
-/** For a sandbox that has just been paused. */
-export function prepareSpare(core: Core, state: Manifest): void {
-  if (isLoadable(state))
-    setTimeout(() => core.spares.prepare(specOf(core.states, state)), SPARE_AFTER_MS.pause).unref();
+function prepareSpare(core: Core, state: Loadable): void {
+  core.spares.prepare(specOf(core.states, state));
+}
+
+export function prepareResume(core: Core, paused: Manifest): void {
+  if (isLoadable(paused)) setTimeout(() => prepareSpare(core, paused), SPARE_AFTER_MS.pause).unref();
 }
 
 /** Gives a VM that is already running a new session, dropping whatever the last one left. */
