@@ -2,11 +2,17 @@
 export class Collected {
   #bytes = Buffer.alloc(0);
   #length = 0;
+  readonly #maxBytes: number;
+
+  /** The caller adds no more than this in all. */
+  constructor(maxBytes: number) {
+    this.#maxBytes = maxBytes;
+  }
 
   add(data: Buffer): void {
     const needed = this.#length + data.length;
     if (needed > this.#bytes.length) {
-      const larger = Buffer.allocUnsafe(2 * needed);
+      const larger = Buffer.allocUnsafe(Math.min(2 * needed, this.#maxBytes));
       this.#bytes.copy(larger, 0, 0, this.#length);
       this.#bytes = larger;
     }

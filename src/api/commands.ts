@@ -47,7 +47,7 @@ function streamCommand(
 }
 
 async function collect(events: AsyncIterable<OutputEvent>): Promise<S.ExecResult> {
-  const output = { stdout: new Collected(), stderr: new Collected() };
+  const output = { stdout: new Collected(MAX_RESULT_BYTES), stderr: new Collected(MAX_RESULT_BYTES) };
   let [room, truncated] = [MAX_RESULT_BYTES, false];
   for await (const event of events) {
     if (event.type === "exit") {

@@ -84,7 +84,7 @@ export async function collect(
 ): Promise<ExecResult> {
   const sink = (notify: CollectOptions["onStdout"]) => ({
     notify,
-    kept: new Collected(),
+    kept: new Collected(room),
     decoder: new StringDecoder(),
   });
   const sinks = { stdout: sink(onStdout), stderr: sink(onStderr) };
