@@ -95,16 +95,21 @@ describe("commands", () => {
   test("a terminal has the client's type and size, is resized, and takes Ctrl-C and signals", async () => {
     const { call } = await scripted();
     const pty = { term: "vt220", cols: 100, rows: 30 };
-    const shell = await call("exec", "trap 'stty size' WINCH; echo $TERM $(stty size); while :; do sleep 0.2; done", {
-      pty,
-    });
+    // Not a shell, which ignores a Ctrl-C that comes as its child is exiting.
+    const program = `import os, signal
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
+while True:
+  print(os.environ["TERM"], *os.get_terminal_size())
+  signal.sigwait([signal.SIGWINCH])`;
+    const shell = await call("exec", `exec python3 -c '${program}'`, { pty });
     let screen = "";
     shell.on("data", (chunk) => {
       screen += chunk;
     });
-    await until(() => screen.includes("vt220 30 100"));
+    await until(() => screen.includes("vt220 100 30"));
     shell.setWindow(40, 120, 0, 0);
-    await until(() => screen.includes("40 120"));
+    await until(() => screen.includes("120 40"));
     shell.write("\x03");
     expect((await once(shell, "exit")).slice(0, 2)).toEqual([null, "SIGINT"]);
 
