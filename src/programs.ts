@@ -4,7 +4,8 @@ import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import { createInterface } from "node:readline";
+import type { Readable } from "node:stream";
+import split from "split2";
 import { MIB } from "./units.ts";
 
 export interface RunOptions {
@@ -22,6 +23,8 @@ export interface RunOptions {
 }
 
 const MAX_OUTPUT_BYTES = 256 * MIB;
+/** A longer line is dropped, since a program may be quoting hostile input. */
+const LINES = { maxLength: 64 * 1024, skipOverflow: true };
 const LOG_LINES_KEPT = 12;
 const LOG_LINE_CHARS = 1000;
 
@@ -42,6 +45,10 @@ export function findProgram(name: string): string | undefined {
   return dirs.map((dir) => join(dir, name)).find((path) => existsSync(path));
 }
 
+async function eachLine(stream: Readable, use: (line: string) => void): Promise<void> {
+  await once(stream.pipe(split(LINES)).on("data", use), "end");
+}
+
 /** Resolves to the program's standard output. Once it has started, the promise settles only after it has ended. */
 export async function run(program: string, args: string[], options: RunOptions = {}): Promise<Buffer> {
   const { cwd, env, input, fds = [], signal, onOutput, onLog } = options;
@@ -60,16 +67,17 @@ export async function run(program: string, args: string[], options: RunOptions =
     if (outputBytes <= MAX_OUTPUT_BYTES) output.push(chunk);
     else stdout.destroy().once("close", kill);
   };
-  if (onOutput) createInterface(stdout).on("line", onOutput);
-  else stdout.on("data", collect);
+  if (!onOutput) stdout.on("data", collect);
+  const outputRead = onOutput && eachLine(stdout, onOutput);
   const log: string[] = [];
-  createInterface(stderr).on("line", (line) => {
+  const logRead = eachLine(stderr, (line) => {
     if (log.push(line.slice(0, LOG_LINE_CHARS)) > LOG_LINES_KEPT) log.shift();
     onLog?.(line);
   });
 
   signal?.addEventListener("abort", kill);
   const [code, killedBy] = await once(child, "close").finally(() => signal?.removeEventListener("abort", kill));
+  await Promise.all([outputRead, logRead]);
   signal?.throwIfAborted();
   if (outputBytes > MAX_OUTPUT_BYTES) throw new ProgramError(program, "stopped", "its output is over 256 MiB");
   if (code !== 0) throw new ProgramError(program, code ?? killedBy, log.join("\n"));
