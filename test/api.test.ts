@@ -1,6 +1,6 @@
-import { readFileSync, statSync } from "node:fs";
-import { join } from "node:path";
-import { expect, test } from "vitest";
+import { mkdirSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { expect, onTestFinished, test } from "vitest";
 import { ERROR_STATUS } from "../src/errors.ts";
 import { packageRoot } from "../src/setup/paths.ts";
 import { until } from "./support/api.ts";
@@ -21,6 +21,8 @@ test("a first start listens on loopback, makes a private key, and says how it ru
   expect(JSON.stringify(daemon.log)).not.toContain(daemon.key);
 });
 
+const SLOW_TO_NORMALIZE = `a${"\u0301".repeat(2_000_000)}${"\u0316".repeat(2_000_000)}`;
+
 test.for([
   [{ cpuCores: 0 }, "cpuCores"],
   [{ cpuCores: 17 }, "cpuCores"],
@@ -33,6 +35,9 @@ test.for([
   [{ memoryMb: 512 }, "Unknown field `memoryMb`"],
   [{ name: " " }, "name"],
   [{ name: "a\nb" }, "control"],
+  [{ name: SLOW_TO_NORMALIZE }, "128"],
+  [{ image: SLOW_TO_NORMALIZE }, "256"],
+  [{ egress: { allow: [`${":".repeat(4_000_000)}/x`] } }, "300"],
   [{ name: "sbx0123456789abcdef" }, "like an id"],
   [{ labels: { a: 1 } }, "labels.a"],
   [{ labels: Object.fromEntries(range(65).map((n) => [n, ""])) }, "64 labels"],
@@ -112,6 +117,16 @@ test("a bad setting, a home in use or a port in use stops a start, by name", asy
   };
   await Promise.all(attempts.map(attempt));
   expect((await daemon.get("health")).status).toBe("ok");
+});
+
+test("a folder that has other files where a home keeps its own is refused, and left as it is", async () => {
+  const other = new TestDaemon();
+  onTestFinished(() => other.destroy());
+  const file = join(other.home, "tmp", "thesis.txt");
+  mkdirSync(dirname(file), { recursive: true });
+  writeFileSync(file, "mine");
+  await expect(other.start()).rejects.toThrow(/would empty .*tmp.*TORPOR_HOME/);
+  expect([readdirSync(other.home), readFileSync(file, "utf8")]).toEqual([["tmp"], "mine"]);
 });
 
 test("the manual lists every error code", () => {

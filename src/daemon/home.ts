@@ -9,8 +9,21 @@ import type { Core } from "../sandboxes/core.ts";
 import type { GuestAssets } from "../setup/assets.ts";
 import { syncPaths } from "../sync.ts";
 
+/** The daemon deletes whatever it does not know in these. */
+const FOLDERS = ["blobs", "boot", "tmp", "vms"];
+
+function requireOwnFolders(home: string): void {
+  if (["database-id", "torpor.db"].some((name) => existsSync(join(home, name)))) return;
+  const used = FOLDERS.map((name) => join(home, name)).find((path) => existsSync(path) && readdirSync(path).length);
+  if (!used) return;
+  throw new Error(
+    `${home} is not a home of Torpor's, and making it one would empty ${used}. Set TORPOR_HOME to a folder of its own.`,
+  );
+}
+
 /** Takes the home for this process, until the result is disposed or the process ends in any way. */
 export async function lockHome(home: string): Promise<Disposable> {
+  requireOwnFolders(home);
   mkdirSync(home, { recursive: true, mode: 0o700 });
   const fd = openSync(join(home, "lock"), "a", 0o600);
   // A daemon that has just been killed may take a moment to go.
@@ -25,7 +38,7 @@ export async function lockHome(home: string): Promise<Disposable> {
 
 export function makeFolders(home: string): void {
   chmodSync(home, 0o700);
-  for (const name of ["blobs", "boot", "tmp", "vms"]) mkdirSync(join(home, name), { recursive: true, mode: 0o700 });
+  for (const name of FOLDERS) mkdirSync(join(home, name), { recursive: true, mode: 0o700 });
 }
 
 /** Whole or not at all, also in a power cut. */

@@ -8,17 +8,19 @@ export function choice<const T extends readonly [string, ...string[]]>(values: T
   return z.preprocess(spell, z.enum(values));
 }
 
-/** Text that can be handed to a system call. */
+/** Text that can be handed to a system call. Later checks never see more than `max` of it, so they may be slow. */
 export function text(max: number) {
   return z
     .string()
-    .max(max)
+    .max(max, { abort: true })
     .refine((value) => !value.includes("\0"), "must not contain a NUL character");
 }
 
 export const Name = z
   .string()
   .trim()
+  // Normalizing takes quadratic time, and shrinks no text to less than a quarter.
+  .max(512, { abort: true, error: "must have at most 128 characters" })
   .normalize()
   .min(1)
   .max(128)
