@@ -4,7 +4,8 @@ import { request } from "node:http";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { beforeAll, expect, test } from "vitest";
-import { idsOf, refused } from "./support/checks.ts";
+import { until } from "./support/api.ts";
+import { idsOf, range, refused } from "./support/checks.ts";
 import { routesOf } from "./support/routes.ts";
 import { useDaemon } from "./support/suite.ts";
 
@@ -130,6 +131,18 @@ test("keys are stored hashed, and stop working when revoked, on open streams too
   const created = await bob.create();
   const streamed = await stream.text();
   expect([streamed.includes(created), streamed.includes("unauthorized")]).toEqual([false, true]);
+});
+
+test("an account's event streams are limited, and a closed one gives up its place", async () => {
+  const dave = await newAccount("Dave");
+  const stop = new AbortController();
+  const follow = (api) => api.fetch("GET", "events?follow", undefined, { signal: stop.signal });
+  const open = await Promise.all(range(257).map(() => follow(dave)));
+  expect(open.map(({ status }) => status).sort()).toEqual([...Array(256).fill(200), 429]);
+  expect((await follow(daemon)).status).toBe(200);
+  await open.find(({ ok }) => ok).body.cancel();
+  await until(async () => (await follow(dave)).ok);
+  stop.abort();
 });
 
 test("an account is deleted only once it has nothing", async () => {

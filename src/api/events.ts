@@ -1,3 +1,4 @@
+import { Allowance } from "../accounts/allowance.ts";
 import { TorporError } from "../errors.ts";
 import type { Core } from "../sandboxes/core.ts";
 import { followEvents, latestEventId, readEvents } from "../sandboxes/events.ts";
@@ -7,6 +8,12 @@ import { Event, EventsQuery } from "../schema/events.ts";
 import { type App, whileConnected } from "./app.ts";
 import { errorBody } from "./failures.ts";
 import { sendStream } from "./streams.ts";
+
+/** Each one reads the database twice a second. */
+const streams = new Allowance(
+  256,
+  "An account may have 256 event streams open. One without `sandboxId` covers all its sandboxes.",
+);
 
 function parseCursor(cursor: string | string[] | undefined): number | undefined {
   if (cursor === undefined) return undefined;
@@ -34,6 +41,7 @@ export function eventRoutes(app: App, core: Core): void {
         return { items, nextCursor: events.length > query.limit ? `${items.at(-1)?.id}` : null };
       }
 
+      using _counted = streams.take(actor.accountId);
       const signal = whileConnected(reply);
       const after = cursor ?? (await latestEventId(core));
       async function* messages(): AsyncGenerator<string> {

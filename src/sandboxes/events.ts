@@ -71,23 +71,28 @@ export async function* followEvents(
 ): AsyncGenerator<Event> {
   let wake = (): void => {};
   const nudge = (): void => wake();
+  const nudgeIfVisible = (event: Omit<Event, "id">): void => {
+    if ((actor.admin || event.accountId === actor.accountId) && (!sandboxId || event.sandboxId === sandboxId)) nudge();
+  };
   // The timer finds what other nodes wrote.
   const timer = setInterval(nudge, 500);
-  core.signals.on("event", nudge);
+  core.signals.on("event", nudgeIfVisible);
   try {
     for (let cursor = after; !signal.aborted; ) {
       const nudged = new Promise<void>((resolve) => {
         wake = resolve;
       });
+      const latest = await latestEventId(core);
       const events = await readEvents(core, actor, { sandboxId, after: cursor, limit: 500 });
       await requireUnrevoked(core.store.db, actor);
       yield* events;
-      cursor = events.at(-1)?.id ?? cursor;
+      // Past other accounts' events too, or each look would scan them again.
+      cursor = events.at(-1)?.id ?? Math.max(cursor, latest);
       if (events.length === 0) await nudged;
     }
   } finally {
     clearInterval(timer);
-    core.signals.off("event", nudge);
+    core.signals.off("event", nudgeIfVisible);
   }
 }
 

@@ -2,6 +2,7 @@
 
 import { hash } from "node:crypto";
 import { LRUCache } from "lru-cache";
+import { Allowance } from "../accounts/allowance.ts";
 import { hasCode, TorporError } from "../errors.ts";
 import type { Described } from "../guest/command-wire.ts";
 import { type CommandSpec, closeInput, getCommand, startCommand, writeInput } from "../guest/commands.ts";
@@ -10,10 +11,11 @@ import { newId } from "../ids.ts";
 import { MIB } from "../units.ts";
 
 const PIPE_BYTES = 64 * 1024;
-/** For each account. What a command has not read of its `stdin` waits in the daemon. */
-const MAX_UNREAD_STDIN_BYTES = 256 * MIB;
-
-const unread = new Map<string, number>();
+/** What a command has not read of its `stdin` waits in the daemon. */
+const unreadStdin = new Allowance(
+  256 * MIB,
+  "The account's commands have 256 MiB of unread `stdin`. Send long input with the stdin call.",
+);
 
 /** The guest remembers a command for as long as it keeps it; this stops one that it has dropped from running again. */
 const started = new LRUCache<string, true>({ max: 100_000, ttl: 3_600_000 });
@@ -43,20 +45,6 @@ async function findAgain(guest: Guest, id: string, fingerprint: string): Promise
   throw new TorporError("conflict", "This idempotency key was used for a different command.");
 }
 
-function reserve(accountId: string, bytes: number): () => void {
-  const add = (more: number): void => {
-    const total = (unread.get(accountId) ?? 0) + more;
-    if (total > MAX_UNREAD_STDIN_BYTES) {
-      const message = "The account's commands have 256 MiB of unread `stdin`. Send long input with the stdin call.";
-      throw new TorporError("limit_exceeded", message);
-    }
-    if (total) unread.set(accountId, total);
-    else unread.delete(accountId);
-  };
-  add(bytes);
-  return () => add(-bytes);
-}
-
 export async function launch(
   guest: Guest,
   accountId: string,
@@ -67,7 +55,7 @@ export async function launch(
   const fingerprint = once && hash("sha256", JSON.stringify([spec, stdin]), "base64url");
   if (id && fingerprint && started.has(id)) return findAgain(guest, id, fingerprint);
   const input = stdin === undefined ? undefined : Buffer.from(stdin);
-  const release = reserve(accountId, input?.length ?? 0);
+  const reserved = unreadStdin.take(accountId, input?.length ?? 0);
   let fed: Promise<void> | undefined;
   try {
     const openStdin = spec.openStdin || stdin !== undefined;
@@ -82,7 +70,7 @@ export async function launch(
     if (id && fingerprint && hasCode(error, "already_exists")) return findAgain(guest, id, fingerprint);
     throw error;
   } finally {
-    Promise.resolve(fed).then(release);
+    Promise.resolve(fed).then(() => reserved[Symbol.dispose]());
   }
 }
 
