@@ -281,6 +281,14 @@ describe("registries", () => {
   });
 });
 
+test.each([
+  [{ WorkingDir: "/a".repeat(33) }, /WorkingDir.*32 levels/],
+  [{ WorkingDir: "a".repeat(4096) }, /WorkingDir.*4,095 bytes/],
+  [{ Env: ["A", "B"].map((name) => `${name}=${"x".repeat(70_000)}`) }, /Env.*128 KiB/],
+])("settings %# that no command could start with are refused", async (config, words) => {
+  await expectRefusal(await archive(ociArchiveOf({ layers: [[{ path: "file", data: "x" }]], config })), words);
+});
+
 test("a volume's disk is empty, open to every user and small", async () => {
   const output = newPath();
   await makeEmptyDisk({ sizeGiB: 10, output });

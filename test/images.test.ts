@@ -1,10 +1,14 @@
-import { mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { randomBytes } from "node:crypto";
+import { once } from "node:events";
+import { mkdtempSync, readdirSync, readFileSync, rmSync } from "node:fs";
+import { request } from "node:http";
+import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { gzipSync } from "node:zlib";
-import { afterAll, beforeAll, expect, test } from "vitest";
+import { afterAll, beforeAll, describe, expect, onTestFinished, test } from "vitest";
 import { until } from "./support/api.ts";
-import { idsOf, ROOT, refused, startMemory } from "./support/checks.ts";
+import { idsOf, MIB, ROOT, refused, startMemory } from "./support/checks.ts";
 import * as oci from "./support/oci.ts";
 import { useDaemon } from "./support/suite.ts";
 
@@ -92,8 +96,74 @@ test("a failed import says why, starts no sandbox, and gives up its name", async
 test("only the admin may make the daemon pull from its own machine, or without a certificate", async () => {
   const account = daemon.as((await daemon.post("accounts", { name: "team" })).apiKey);
   await refused(account.post("images", { name: "x", reference, credentials }), "forbidden", "admin");
+  for (const host of ["0.0.0.0", "127.1", "0x7f.0.0.1"]) {
+    const spelled = reference.replace("127.0.0.1", host);
+    await refused(account.post("images", { name: "x", reference: spelled }), "forbidden", "admin");
+  }
   await refused(account.post("images", { name: "x", reference, insecure: true }), "forbidden", "admin");
   expect(await idsOf(account, "images")).toHaveLength(1);
+});
+
+test("pulls that stall hold up no other import, and end when they are deleted", async () => {
+  const silent = createServer((socket) => socket.on("error", () => {})).listen(0, "127.0.0.1");
+  await once(silent, "listening");
+  onTestFinished(() => void silent.close());
+  const names = ["stall1", "stall2", "stall3"];
+  for (const name of names) await daemon.post("images", { name, reference: `127.0.0.1:${silent.address().port}/app` });
+  expect(await upload("past", oci.tarOf([{ path: "file", data: "x" }]))).toMatchObject({ status: "READY" });
+  for (const name of names) await daemon.delete(`images/${name}`);
+  await until(() => readdirSync(join(daemon.home, "tmp")).length === 0);
+});
+
+test("deleting an image while it is being uploaded ends the upload, and frees its space", async () => {
+  const headers = { authorization: `Bearer ${daemon.key}`, "content-type": "application/octet-stream" };
+  const sending = request(`${daemon.url}/v1/images/endless`, { method: "PUT", headers }).on("error", () => {});
+  onTestFinished(() => void sending.destroy());
+  sending.write("never the whole");
+  await until(() => readdirSync(join(daemon.home, "tmp")).length > 0);
+  await daemon.delete("images/endless");
+  await until(() => readdirSync(join(daemon.home, "tmp")).length === 0);
+});
+
+describe("an account's storedBytes", () => {
+  async function newAccount(name) {
+    const account = daemon.as((await daemon.post("accounts", { name })).apiKey);
+    const limit = (storedBytes) => daemon.patch(`accounts/${name}`, { limits: { storedBytes } });
+    async function stored() {
+      await limit(0);
+      const refusal = await account.create().catch((error) => error);
+      await limit(null);
+      return Number(/this needs (\d+)/.exec(refusal.message)[1]);
+    }
+    return { account, limit, stored };
+  }
+
+  test("has a deleted image's files for as long as a checkpoint keeps them", async () => {
+    const { account, stored } = await newAccount("hoarder");
+    const files = [...(await oci.busyboxFiles()), { path: "big", data: randomBytes(20 * MIB) }];
+    const { sizeBytes } = await account.call("PUT", "images/big?wait=true", oci.tarOf(files));
+    expect(await stored()).toBe(sizeBytes);
+    const id = await account.create({ image: "big" });
+    const checkpoint = await account.post(`sandboxes/${id}/checkpoints`);
+    await account.remove(id);
+    await account.delete("images/big");
+    expect(await stored()).toBe(sizeBytes + checkpoint.sizeBytes);
+  });
+
+  test("has a warm image's files once, and nothing for one that is refused", async () => {
+    const { account, limit, stored } = await newAccount("warmer");
+    const id = await account.create();
+    const { id: snapshotId, sizeBytes } = await account.post(`sandboxes/${id}/snapshots`);
+    await account.remove(id);
+    await refused(account.post("images", { name: "base", snapshotId }), "already_exists");
+    await limit(20 * MIB);
+    await refused(account.post("images", { name: "warm", snapshotId }), "limit_exceeded", "storedBytes");
+    expect(await stored()).toBe(sizeBytes);
+    const image = await account.post("images", { name: "warm", snapshotId });
+    expect(await stored()).toBe(image.sizeBytes);
+    await account.delete(`snapshots/${snapshotId}`);
+    expect(await stored()).toBe(image.sizeBytes);
+  });
 });
 
 test("a snapshot that is named as an image starts sandboxes with its processes running", async () => {

@@ -1,6 +1,7 @@
-/** The records of images. Making them is in import.ts. */
-import { type Actor, nameKey, notFound, referredTo } from "../accounts/actor.ts";
+/** The records of images. Making them is in import.ts and warm-image.ts. */
+import { type Actor, named, nameKey, notFound, referredTo, requireFreeName } from "../accounts/actor.ts";
 import { TorporError } from "../errors.ts";
+import { newId } from "../ids.ts";
 import type { Page } from "../schema/basics.ts";
 import type { Image } from "../schema/saved.ts";
 import { type Paging, readPage } from "../store/paging.ts";
@@ -12,6 +13,37 @@ import { dropTemplates } from "./templates.ts";
 
 /** The one image that every account sees. It has no account. */
 export const BASE = "base";
+
+export function newImage(core: Core, accountId: string | null, name: string, source: string): ImageRow {
+  const fresh = { status: "IMPORTING", progress: "Waiting", errorMessage: null, heritage: null, sizeBytes: 0 } as const;
+  return {
+    id: newId("img"),
+    ...named(name),
+    accountId,
+    nodeId: core.node.id,
+    source,
+    createdAt: core.clock.now(),
+    ...fresh,
+  };
+}
+
+/** A failed import gives up its name to the next one. */
+export async function requireFreeImageName(db: Db, { accountId, name }: ImageRow): Promise<void> {
+  if (nameKey(name) === BASE)
+    throw new TorporError("already_exists", `The name "${BASE}" belongs to the default image.`);
+  const others = db.selectFrom("images").where("accountId", "=", accountId).where("status", "!=", "FAILED");
+  await requireFreeName("image", name, others);
+}
+
+export async function addImage(tx: Tx, image: ImageRow): Promise<void> {
+  await requireFreeImageName(tx, image);
+  const { accountId, nameKey } = image;
+  await tx
+    .deleteFrom("images")
+    .where((row) => row.and({ accountId, nameKey, status: "FAILED" }))
+    .execute();
+  await tx.insertInto("images").values(image).execute();
+}
 
 export async function findImage(db: Db, actor: Actor, reference: string): Promise<ImageRow> {
   const images = db.selectFrom("images").selectAll();

@@ -44,10 +44,21 @@ async function limitsOf(db: Db, accountId: string) {
 export async function admitBytes(core: Core, db: Db, accountId: string, more = 0): Promise<void> {
   const { storedBytes: limit } = await limitsOf(db, accountId);
   if (limit === null || limit === undefined) return;
+  // The files of an image that 0.1.0 made are not marked as counted.
   const images = db
     .selectFrom("images")
     .select(({ fn }) => fn.sum("sizeBytes").as("bytes"))
-    .where("accountId", "=", accountId);
+    .where("accountId", "=", accountId)
+    .where(({ not, exists, selectFrom }) =>
+      not(
+        exists(
+          selectFrom("blobRefs")
+            .select("holder")
+            .whereRef("holder", "=", "images.id")
+            .where("blobRefs.accountId", "is not", null),
+        ),
+      ),
+    );
   const stored =
     (await core.states.accountBytes(db, accountId)) + Number((await images.executeTakeFirstOrThrow()).bytes);
   if (stored + more > limit) {

@@ -17,6 +17,8 @@ export interface Blob {
   memoryBytes?: number;
   /** Part of an image or its template, so it is never merged and nobody is billed for it. */
   shared?: true;
+  /** Shared, but an account made it, so it counts towards the `storedBytes` of each account that keeps it. */
+  counted?: true;
 }
 
 export interface Memory {
@@ -82,9 +84,9 @@ export function ownBytes(manifest: Manifest): number {
   return totalBytes(blobsOf(manifest).filter((blob) => !blob.shared));
 }
 
-/** The same state, as the foundation of others. */
-export function asShared<T extends Manifest>(manifest: T): T {
-  const share = (blob: Blob): Blob => ({ ...blob, shared: true });
+/** The same state, as the foundation of others. `marks` go on the files that were not shared yet. */
+export function asShared<T extends Manifest>(manifest: T, marks: Pick<Blob, "counted"> = {}): T {
+  const share = (blob: Blob): Blob => (blob.shared ? blob : { ...blob, shared: true, ...marks });
   const { memory, disks } = manifest;
   return {
     ...manifest,

@@ -84,11 +84,11 @@ export class States {
       .onConflict((conflict) => conflict.column("holder").doUpdateSet(state))
       .execute();
     await this.#unrefer(tx, holder, new Set(blobs.map(({ id }) => id)));
-    const refs = blobs.map(({ id, bytes, shared }) => ({
+    const refs = blobs.map(({ id, bytes, shared, counted }) => ({
       holder,
       blobId: id,
       owner,
-      accountId: shared ? null : accountId,
+      accountId: shared && !counted ? null : accountId,
       bytes,
     }));
     await tx.insertInto("blobRefs").values(refs).execute();
@@ -159,7 +159,7 @@ export class States {
     return (await owners.limit(2).execute()).length === 1;
   }
 
-  /** Each file that the account's states add to their images, counted once. */
+  /** Each file that the account keeps, counted once. The base image and templates are the node's. */
   async accountBytes(db: Db, accountId: string): Promise<number> {
     const blobs = db.selectFrom("blobRefs").select(["blobId", "bytes"]).distinct().where("accountId", "=", accountId);
     const total = db.selectFrom(blobs.as("blobs")).select(({ fn }) => fn.sum("bytes").as("bytes"));

@@ -12,6 +12,10 @@ export interface ImageConfig {
   workdir: string;
 }
 
+/** Half of what a command may be started with, which leaves room for the sandbox's own variables and the command. */
+const MAX_ENV_BYTES = 128 * 1024;
+const MAX_WORKDIR = { bytes: 4095, levels: 32 };
+
 export const ROOTFS_CONFIG: ImageConfig = { env: {}, user: "root", workdir: "" };
 
 export const OciConfig = z.object({
@@ -28,10 +32,18 @@ export function imageConfigOf({ architecture, os, config }: z.infer<typeof OciCo
   if (platform !== ours) {
     throw new TorporError("invalid_request", `The image is for ${platform.slice(0, 64)}; this machine runs ${ours}.`);
   }
-  const pairs = (config?.Env ?? []).map((entry) => /^([^=]+)=(.*)$/s.exec(entry)?.slice(1));
+  const env = config?.Env ?? [];
+  if (Buffer.byteLength(env.join("\0")) > MAX_ENV_BYTES) {
+    throw new TorporError("invalid_request", "The image's `Env` is over the limit of 128 KiB.");
+  }
+  const workdir = config?.WorkingDir ? posix.resolve("/", config.WorkingDir) : "";
+  if (Buffer.byteLength(workdir) > MAX_WORKDIR.bytes || workdir.split("/").length - 1 > MAX_WORKDIR.levels) {
+    throw new TorporError("invalid_request", "The image's `WorkingDir` is over the limit of 4,095 bytes or 32 levels.");
+  }
+  const pairs = env.map((entry) => /^([^=]+)=(.*)$/s.exec(entry)?.slice(1));
   return {
     env: Object.fromEntries(pairs.filter((pair) => pair !== undefined)),
     user: config?.User || "root",
-    workdir: config?.WorkingDir ? posix.resolve("/", config.WorkingDir) : "",
+    workdir,
   };
 }

@@ -2,6 +2,7 @@
 
 import { stat } from "node:fs/promises";
 import { join } from "node:path";
+import pLimit from "p-limit";
 import { z } from "zod";
 import { TorporError } from "../../errors.ts";
 import { ProgramError } from "../../programs.ts";
@@ -17,7 +18,7 @@ import { TREE, unpackTar } from "./tree.ts";
 export type { ImageConfig } from "./config.ts";
 export { makeEmptyDisk } from "./disk.ts";
 export { removeWorkDir } from "./jail.ts";
-export { parseReference } from "./reference.ts";
+export { isOnThisMachine, parseReference } from "./reference.ts";
 export { IMAGE_LIMITS } from "./size.ts";
 
 export type ImageSource = RegistrySource | { kind: "archive"; path: string };
@@ -32,6 +33,8 @@ export interface ConvertOptions {
   signal?: AbortSignal;
   limits?: Size;
 }
+
+const converting = pLimit(2);
 
 const DockerManifest = z.array(z.object({ Config: z.string(), Layers: z.array(z.string()) })).nonempty();
 const OciMarker = z.object({ imageLayoutVersion: z.string() });
@@ -57,10 +60,18 @@ async function unpackArchive(conversion: Conversion, path: string): Promise<Imag
   return applyLayers(conversion);
 }
 
-async function unpack(conversion: Conversion, source: ImageSource): Promise<ImageConfig> {
-  if (source.kind === "archive") return unpackArchive(conversion, source.path);
-  await fetchFromRegistry(conversion, source);
-  return applyLayers(conversion);
+/** Leaves the queue at once if the signal aborts. Work that has begun is waited for. */
+function inTurn<T>(signal: AbortSignal | undefined, work: () => Promise<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    signal?.throwIfAborted();
+    const leave = (): void => reject(signal?.reason);
+    signal?.addEventListener("abort", leave);
+    converting(() => {
+      signal?.removeEventListener("abort", leave);
+      signal?.throwIfAborted();
+      return work();
+    }).then(resolve, reject);
+  });
 }
 
 /** A tool that fails on an image is blamed on the image, unless its words point at this machine. */
@@ -82,10 +93,16 @@ export function convertImage(options: ConvertOptions): Promise<ImageConfig> {
   const { source, workDir, output, progress = () => {}, signal, limits = IMAGE_LIMITS } = options;
   return inWorkspace(workDir, async ({ dir }) => {
     const conversion = { dir, signal, limits, progress };
-    const config = await unpack(conversion, source);
-    progress("Making the disk");
-    await packDisk(conversion, output);
-    return config;
+    // A pull takes no turn, so that a slow registry holds up no other import.
+    if (source.kind === "registry") await fetchFromRegistry(conversion, source);
+    return inTurn(signal, async () => {
+      const config = await (source.kind === "registry"
+        ? applyLayers(conversion)
+        : unpackArchive(conversion, source.path));
+      progress("Making the disk");
+      await packDisk(conversion, output);
+      return config;
+    });
   }).catch((error) => {
     throw explain(error);
   });

@@ -1,4 +1,6 @@
+import { lookup } from "node:dns/promises";
 import { isIPv4 } from "node:net";
+import ipaddr from "ipaddr.js";
 import { TorporError } from "../../errors.ts";
 
 export interface ImageReference {
@@ -41,4 +43,14 @@ export function parseReference(typed: string): ImageReference {
     canonical: `${registry}/${path.join("/")}${digest ? `@${digest.toLowerCase()}` : `:${tag}`}`,
     loopback: host === "localhost" || (isIPv4(host) && host.startsWith("127.")),
   };
+}
+
+/** By any name or spelling. Link-local addresses count, since clouds serve a machine's secrets there. */
+export async function isOnThisMachine({ registry }: ImageReference): Promise<boolean> {
+  const [host = ""] = registry.split(":");
+  // A name that does not resolve here may still do so at a proxy.
+  const found = await lookup(host, { all: true }).catch(() => []);
+  return found.some(({ address }) =>
+    ["loopback", "unspecified", "linkLocal"].includes(ipaddr.process(address).range()),
+  );
 }
