@@ -1,5 +1,5 @@
 import { unlessAborted } from "../deadline.ts";
-import { messageOf, TorporError } from "../errors.ts";
+import { hasCode, messageOf, TorporError } from "../errors.ts";
 import type { Blob, Manifest } from "../states/manifest.ts";
 import type { Tx } from "../store/store.ts";
 import type { SandboxRow } from "../store/tables.ts";
@@ -73,7 +73,7 @@ export async function pauseNow(core: Core, id: string, options: PauseOptions): P
     await core.states.collector.collect();
     const happening = { type: "sandbox.pause_failed", cause: options.by, detail: { message } } as const;
     await note(core, id, { ...SETTLED, errorMessage: message }, happening);
-    throw new TorporError("pause_failed", message, { cause });
+    throw new TorporError(hasCode(cause, "unavailable") ? "unavailable" : "pause_failed", message, { cause });
   } finally {
     saving.catch(() => {}).then(lease[Symbol.dispose]);
   }
