@@ -8,20 +8,23 @@ const sandbox = await Sandbox.create({ autoSuspendSecs: 1 });
 try {
   const session = "import sys\nfor line in sys.stdin: exec(line)";
   const python = await sandbox.commands.start(["python3", "-uc", session], { openStdin: true });
-  // Waiting for output does not keep the sandbox awake, and the stream stays open while it sleeps.
-  const output = python.output({ keepAwake: false });
+  let offset = 0;
 
   for (const code of turns) {
     await python.write(`${code}\n`);
     let answer = "";
-    while (!answer.endsWith("\n")) answer += (await output.next()).value.data;
+    // The sandbox stays awake for as long as its output is waited for.
+    for await (const { data } of python.output({ offset })) {
+      answer += data;
+      if (answer.endsWith("\n")) break;
+    }
+    offset += Buffer.byteLength(answer);
     console.log(`>>> ${code}\n${answer.trim()}`);
 
     // A call to a model would go here.
     while ((await sandbox.refresh()).status !== "PAUSED") await sleep(100);
     console.log(`(asleep, in ${(sandbox.storedBytes / 2 ** 20).toFixed(1)} MiB of disk)`);
   }
-  await output.return();
 } finally {
   await sandbox.delete();
 }

@@ -36,7 +36,7 @@ export async function checkPulse(core: Core, { row, guest }: Live): Promise<void
   let until = Math.min(activity.guestHoldUntil, core.clock.now());
   try {
     const { clockErrorMs, keepAwake } = await takePulse(guest);
-    if (Math.abs(clockErrorMs) > MAX_CLOCK_ERROR_MS) await correctClock(guest);
+    if (Math.abs(clockErrorMs) > MAX_CLOCK_ERROR_MS) correctClock(guest).catch(() => {});
     if (keepAwake) {
       const writtenAt = core.clock.now() - Math.max(0, Date.now() - keepAwake.file.modifiedMs);
       until = writtenAt + Math.min(parseDuration(keepAwake.text), MAX_GUEST_HOLD_SECS) * 1000;
@@ -45,6 +45,8 @@ export async function checkPulse(core: Core, { row, guest }: Live): Promise<void
     // Nonsense in the file or a broken session ends a hold, as an empty file does.
   }
   activity.guestHoldUntil = until;
+  // A slow guest's answer may come after its suspend has begun.
+  if (until > core.clock.now()) activity.suspending?.abort();
 }
 
 /** Returns whether the VM is quickly taking more disk, or more memory that would have to be saved. */
@@ -76,7 +78,7 @@ export function sample(core: Core, live: Live, vm: Vm): boolean {
   // A save or its failure is the daemon's work, not the guest's.
   const busy = !core.queues.busy(live.row.id) && (running >= BUSY.running || runnable >= BUSY.runnable);
   activity.busySamples = busy ? activity.busySamples + 1 : 0;
-  if (activity.busySamples > 1) activity.touch(core.clock.now() - SAMPLE_MS);
+  if (activity.busySamples > 1) activity.touch(core.clock.now());
   if (!core.queues.busy(live.row.id)) pulse(core, live, vm, next);
   return footprint - last.footprint > 8 * MIB;
 }
