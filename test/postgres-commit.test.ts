@@ -9,6 +9,8 @@ const postgres = new Postgres("127.0.0.1");
 let store;
 /** Is given the next commit, instead of the database. */
 let intercept;
+/** The name of the prepared statement, which is all that is sent after its first use. */
+let commit;
 
 const relay = createServer((near) => {
   const far = connect(postgres.port, "127.0.0.1").on("error", () => near.destroy());
@@ -17,7 +19,8 @@ const relay = createServer((near) => {
     .on("error", () => {})
     .on("close", () => far.end());
   near.on("data", (bytes) => {
-    if (!intercept || !bytes.includes("commit")) return far.write(bytes);
+    commit ??= /(s\d+\0)commit\0/.exec(bytes)?.[1];
+    if (!intercept || !bytes.includes(commit)) return far.write(bytes);
     far.unpipe(near).resume();
     intercept(() => far.write(bytes)).then(() => near.destroy());
     intercept = undefined;
@@ -48,6 +51,7 @@ async function increment(key: string) {
     runs++;
     await putValue(tx, key, `${Number((await readValue(tx, key)) ?? 0) + 1}`);
   });
+  expect(intercept, "the commit was intercepted").toBeUndefined();
   return [runs, await readValue(store.db, key)];
 }
 
@@ -62,5 +66,5 @@ test("a commit that a crash loses is repeated, though its transaction's id has g
     await postgres.start();
     for (let i = 0; i < 3; i++) await postgres.query("postgres", "select pg_current_xact_id()");
   };
-  expect(await increment("commit lost")).toEqual([2, "1"]);
+  expect(await increment("crashed")).toEqual([2, "1"]);
 });
