@@ -73,7 +73,7 @@ test("run passes arguments, bytes and the exit code through", async () => {
 });
 
 test("a signal reaches the command, a second kills it, and so does a closed pipe", async () => {
-  const polite = begin("sandbox run dev", ["trap 'exit 9' INT; echo ready; while :; do sleep 0.1; done"]);
+  const polite = begin("sandbox run dev", ["trap 'exit 9' INT; echo ready; while :; do :; done"]);
   await polite.says("ready");
   polite.child.kill("SIGINT");
   expect((await polite.done).code).toBe(9);
@@ -90,9 +90,11 @@ test("a signal reaches the command, a second kills it, and so does a closed pipe
 });
 
 test("with -t, a real terminal's size and keys are the command's", async () => {
-  const line = `stty cols 111 rows 22; '${process.execPath}' '${CLI}' sandbox run dev -t 'stty size; exec sleep 600'`;
+  const line = `stty cols 111 rows 22; '${process.execPath}' '${CLI}' sandbox run dev -t 'stty size; exec sed s/ping/pong/'`;
   const session = start("script", ["-qec", line, "/dev/null"], env());
   await session.says("22 111");
+  session.child.stdin.write("ping\r");
+  await session.says("pong");
   session.child.stdin.write("\x03");
   expect((await session.done).code).toBe(130);
 });

@@ -160,12 +160,15 @@ describe("in the background", () => {
   });
 
   test("a terminal echoes, resizes and turns Ctrl-C into a signal", async () => {
-    const script = "tty; stty size; read; stty size >&2; exec cat";
+    const script = "tty; stty size; read; stty size >&2; exec sed s/ping/pong/";
     const path = await start(script, { pty: { cols: 100, rows: 30 } });
     await printed(path, "30 100\r\n");
     await daemon.post(`${path}/resize`, { cols: 50, rows: 20 });
     await daemon.post(`${path}/stdin`, "typed\r");
     await printed(path, "typed\r\n20 50\r\n");
+    // The shell must be gone, since it ignores a Ctrl-C that comes as its child is exiting.
+    await daemon.post(`${path}/stdin`, "ping\r");
+    await printed(path, "pong");
     await daemon.post(`${path}/stdin`, "\x03");
     expect((await daemon.post(`${path}/wait`)).signal).toBe("SIGINT");
     expect(textOf(await output(path))).toMatch(/^\/dev\/pts\/\d/);

@@ -57,7 +57,7 @@ async function dial(script: string, { sandbox = id, host = "one.test" } = {}) {
   const port = nextPort++;
   const server = await outside.far.listen(createServer({ allowHalfOpen: true }), port);
   const connected = once(server, "connection");
-  const command = `exec 3<>/dev/tcp/${host}/${port} >/tmp/out${port} 2>&1; ${script}; echo "status $?"`;
+  const command = `exec >/tmp/out${port} 2>&1 3<>/dev/tcp/${host}/${port}; ${script}; echo "status $?"`;
   await daemon.background(sandbox, command);
   const [socket] = await connected;
   const failure = new Promise((resolve) => socket.on("error", ({ code }) => resolve(code)));

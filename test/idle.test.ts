@@ -58,9 +58,9 @@ test.concurrent("a background server keeps its id across a suspend, and killing 
 
 test.concurrent("work that nobody waits on keeps it awake while it computes", async () => {
   const id = await createAwake();
-  await daemon.background(id, "while ((SECONDS < 5)); do :; done; touch done");
+  await daemon.background(id, "while ((SECONDS < 9)); do :; done; touch done");
   await awakeFor(id, "cpu");
-  await letIdle(id);
+  await letIdle(id, { autoSuspendSecs: 3 });
   await suspendedAt(id);
   const [{ id: checkpointId }] = (await daemon.get(`checkpoints?sandboxId=${id}`)).items;
   expect(await daemon.sh(await daemon.create({ checkpointId }), "ls")).toBe("done");
@@ -73,6 +73,7 @@ test.concurrent("a terminal that is only watched lets it sleep, and its stream c
   await stream.next();
   await letIdle(id);
   await suspendedAt(id);
+  await letIdle(id, { autoSuspendSecs: 0 });
   await daemon.post(`${path}/stdin`, "it\r");
   expect(textOf(await gather(stream))).toBe("it\r\ngot it\r\n");
 });

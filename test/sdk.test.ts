@@ -188,7 +188,8 @@ describe("on a bad network", () => {
     expect(proxy.cuts).toBe(9);
   });
 
-  test("output that outruns what the guest keeps survives a cut", async () => {
+  // If this process stalls, its socket buffers may hold more than the 8 MiB that a cut may lose.
+  test("output that outruns what the guest keeps survives a cut", { retry: 2 }, async () => {
     using proxy = await flakyProxy(daemon.url);
     const sandbox = await new Torpor({ ...at, url: proxy.url }).get("shared");
     proxy.plan = [20_000_000, 20_000_000];
@@ -201,7 +202,8 @@ describe("on a bad network", () => {
     const onStdout = () => {
       restarted ??= daemon.restart().then(() => daemon.write(box.id, "go", ""));
     };
-    const line = "sleep 1; echo before; until [ -e go ]; do sleep 0.2; done; wc -c; exit 7";
+    const untilInputEnds = "python3 -Sc 'import select; p = select.poll(); p.register(0, 0); p.poll()'";
+    const line = `${untilInputEnds}; echo before; until [ -e go ]; do sleep 0.2; done; wc -c; exit 7`;
     const result = await box.exec(line, { onStdout, stdin: "x".repeat(1_000_000) });
     await restarted;
     expect(result).toMatchObject({ exitCode: 7, stdout: "before\n1000000\n" });

@@ -1,8 +1,9 @@
 /** An emulated x86-64 machine that has KVM, systemd, cgroup v2 and Yama, and whose power can be cut. */
+
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdtempSync, readFileSync, rmSync } from "node:fs";
-import { connect, createServer } from "node:net";
+import { connect } from "node:net";
 import { tmpdir } from "node:os";
 import { basename, dirname, join } from "node:path";
 import { afterAll, beforeAll } from "vitest";
@@ -10,6 +11,7 @@ import { findProgram, run } from "../../src/programs.ts";
 import { ensureAssets } from "../../src/setup/assets.ts";
 import { packageRoot } from "../../src/setup/paths.ts";
 import { Api, until } from "../../test/support/api.ts";
+import { freePort } from "../../test/support/free-port.ts";
 import { CACHE, hostImage, SHELL_PORT } from "./host-image.ts";
 
 const API_KEY = "the-emulated-hosts-key";
@@ -20,14 +22,6 @@ const PATIENCE_MS = 900_000;
  * later resets itself or the whole machine. The machine therefore has one CPU more, and leaves the first idle.
  */
 const SPARE_FIRST_CPU = "isolcpus=0";
-
-async function freePort() {
-  const server = createServer().listen(0, "127.0.0.1");
-  await once(server, "listening");
-  const { port } = server.address();
-  await server[Symbol.asyncDispose]();
-  return port;
-}
 
 export class EmulatedHost {
   dir = mkdtempSync(join(tmpdir(), "torpor-host-"));

@@ -54,7 +54,7 @@ describe("commands", () => {
   });
 
   test("are killed at their timeout, attached or not", async () => {
-    const options = { background: true, timeoutMs: 3000 };
+    const options = { background: true, timeoutMs: 6000 };
     const [attached, left] = [await commands.run("sleep 600", options), await commands.run("sleep 600", options)];
     await left.disconnect();
     expect(await failure(attached.wait())).toBeInstanceOf(e2b.TimeoutError);
@@ -109,6 +109,7 @@ describe("commands", () => {
     });
     await left.disconnect();
     await until(() => files.exists("/tmp/finished"));
+    await until(async () => (await commands.list()).length === 0);
   });
 
   test("take a stream of input, and are found by tag", async () => {
@@ -354,7 +355,7 @@ describe("watching", () => {
   test("ends at its timeout, and leaves no descriptor behind", async () => {
     let exit;
     await watch("brief", {
-      timeoutMs: 1500,
+      timeoutMs: 5000,
       onExit: (error) => {
         exit = error;
       },

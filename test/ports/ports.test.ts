@@ -234,6 +234,9 @@ describe("carrying", () => {
 });
 
 describe("sleeping", () => {
+  /** For a test that must act within the daemon's time limits, and so rightly fails if its own process stalls. */
+  const AGAINST_THE_CLOCK = { retry: 2 };
+
   test("many large POSTs to a suspended sandbox cause one resume, and each is handled once and whole", async () => {
     const box = await own();
     await box.suspend();
@@ -249,11 +252,13 @@ describe("sleeping", () => {
 
   test("a silent request in flight holds it awake", async () => {
     const box = await own();
+    const began = Date.now();
     const answer = box.get("/sleep/3");
     await until(async () => (await daemon.sandbox(box.id)).awakeBecause.includes("request"));
     await box.sleepy();
-    expect([await answer, await box.count("paused")]).toEqual(["slept", 0]);
-    await daemon.reaches(box.id, "PAUSED");
+    expect(await answer).toBe("slept");
+    expect(Date.parse((await daemon.reaches(box.id, "PAUSED")).statusSince)).toBeGreaterThan(began + 3000);
+    expect(await box.count("paused")).toBe(1);
   });
 
   test("a WebSocket can be the first contact, sleeps through pings both ways, and wakes on a message", async () => {
@@ -282,27 +287,31 @@ describe("sleeping", () => {
     expect((await stream).match(/data: \w+/g)).toEqual(["data: first", "data: second"]);
   });
 
-  test("moving bytes keep it awake; a silent TCP connection does not, and its next byte or its end wakes it", async () => {
-    const box = await own();
-    const socket = await tcp(box.id);
-    const received = text(socket);
-    await daemon.patch(`sandboxes/${box.id}`, { autoSuspendSecs: 2 });
-    for (let i = 0; i < 15; i++) await sleep(200, socket.write("."));
-    expect(await box.count("paused")).toBe(0);
-    await box.suspend();
-    socket.write("wake");
-    await daemon.reaches(box.id, "RUNNING");
-    await box.suspend();
-    socket.end();
-    expect(await received).toBe(`${".".repeat(15)}wakebye`);
-  });
+  test(
+    "moving bytes keep it awake; a silent TCP connection does not, and its next byte or its end wakes it",
+    AGAINST_THE_CLOCK,
+    async () => {
+      const box = await own();
+      const socket = await tcp(box.id);
+      const received = text(socket);
+      await daemon.patch(`sandboxes/${box.id}`, { autoSuspendSecs: 2 });
+      for (let i = 0; i < 15; i++) await sleep(200, socket.write("."));
+      expect(await box.count("paused")).toBe(0);
+      await box.suspend();
+      socket.write("wake");
+      await daemon.reaches(box.id, "RUNNING");
+      await box.suspend();
+      socket.end();
+      expect(await received).toBe(`${".".repeat(15)}wakebye`);
+    },
+  );
 
-  test("a request that arrives while a slow suspend is being written cancels it", async () => {
+  test("a request that arrives while a slow suspend is being written cancels it", AGAINST_THE_CLOCK, async () => {
     const box = await own();
     await box.get("/fill/400");
     const pid = daemon.pidOf(box.id);
     await box.sleepy();
-    await until(async () => (await daemon.sandbox(box.id)).transition === "pausing");
+    await until(() => daemon.sandbox(box.id).then(({ status, transition }) => transition || status === "PAUSED"));
     const [{ host }] = await Promise.all([box.get("/"), daemon.patch(`sandboxes/${box.id}`, { autoSuspendSecs: 0 })]);
     expect([host, await box.count("paused"), daemon.pidOf(box.id)]).toEqual([box.id, 0, pid]);
   });

@@ -243,24 +243,28 @@ describe("connections", () => {
 
   test("a shell can be the first contact, sleeps through keep-alives, and wakes on a keystroke", async () => {
     await suspend();
-    const shell = started("-tt", "-o", "ServerAliveInterval=1", "-o", "ServerAliveCountMax=2", "-v", "-v", "-v", id);
+    const shell = started("-tt", "-o", "ServerAliveInterval=1", "-o", "ServerAliveCountMax=60", "-v", "-v", "-v", id);
     shell.child.stdin.write("x=$((6 * 7)); echo set-$x\n");
     await shell.shows(/set-42/);
     await suspend();
     // Type 82 is the answer to a keep-alive.
-    await shell.shows(/(receive packet: type 82.*){3}/s, "stderr");
-    await sleep(1200);
+    let answers = 0;
+    shell.child.stderr.on("data", (text) => {
+      answers += `${text}`.split("receive packet: type 82").length - 1;
+    });
+    await until(() => answers >= 3);
     expect((await daemon.sandbox(id)).status).toBe("PAUSED");
     shell.child.stdin.write("echo still-$x; exit 5\n");
     expect(await shell.done).toMatchObject({ code: 5, stdout: expect.stringContaining("still-42") });
   });
 
   test("a silent command holds the sandbox awake", async () => {
-    const client = started(id, "echo begun; sleep 3; echo done");
+    const client = started(id, "echo begun; read; sleep 3; echo done");
     await client.shows(/begun/);
     await daemon.patch(`sandboxes/${id}`, { autoSuspendSecs: 1 });
     onTestFinished(() => daemon.patch(`sandboxes/${id}`, { autoSuspendSecs: 0 }));
     expect((await daemon.sandbox(id)).awakeBecause).toContain("command");
+    client.child.stdin.write("\n");
     await client.shows(/done/);
   });
 

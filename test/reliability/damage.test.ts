@@ -116,6 +116,7 @@ describe("a database that cannot be trusted is refused, and no saved state is to
 
   function edit(sql: string, ...values: unknown[]) {
     const db = new Database(file);
+    db.pragma("secure_delete = on");
     db.prepare(sql).run(...values);
     db.close();
   }

@@ -4,13 +4,13 @@ import { spawn } from "node:child_process";
 import { createHash } from "node:crypto";
 import { once } from "node:events";
 import { mkdir, mkdtemp, readFile, writeFile } from "node:fs/promises";
-import { createServer } from "node:net";
 import { join } from "node:path";
 import { gzipSync } from "node:zlib";
 import { Header, Pax } from "tar";
 import { vi } from "vitest";
 import { run } from "../../src/programs.ts";
 import { ARCHES, hostArch } from "../../src/vm/arch.ts";
+import { freePort } from "./free-port.ts";
 import { ensurePackages } from "./packages.ts";
 
 export interface Entry {
@@ -111,14 +111,6 @@ export async function copyImage(scratchDir: string, image: ImageSpec, destinatio
   const layout = await mkdtemp(join(scratchDir, "image-"));
   await run("tar", ["--extract", "--directory", layout], { input: ociArchiveOf(image) });
   await run("skopeo", ["--insecure-policy", "copy", "--quiet", ...flags, `oci:${layout}`, destination]);
-}
-
-async function freePort() {
-  const server = createServer().listen(0, "127.0.0.1");
-  await once(server, "listening");
-  const { port } = server.address();
-  await once(server.close(), "close");
-  return port;
 }
 
 /** Debian's docker-registry over plain HTTP, with its data under `scratchDir`. The caller must `stop()` it. */

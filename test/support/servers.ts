@@ -2,7 +2,6 @@
 import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import { appendFileSync, chownSync, existsSync, mkdtempSync, readdirSync, rmSync, writeFileSync } from "node:fs";
-import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import {
@@ -16,17 +15,10 @@ import pg from "pg";
 import { run } from "../../src/programs.ts";
 import { until } from "./api.ts";
 import { ensureConda } from "./conda.ts";
+import { freePort } from "./free-port.ts";
 import { ensurePackages } from "./packages.ts";
 
 const NOBODY = 65534;
-
-export async function freePort() {
-  const server = createServer().listen(0, "127.0.0.1");
-  await once(server, "listening");
-  const { port } = server.address();
-  await once(server.close(), "close");
-  return port;
-}
 
 class Server {
   directory = mkdtempSync(join(tmpdir(), "torpor-server-"));
@@ -113,7 +105,7 @@ export class S3 extends Server {
 
   async start() {
     const bin = await ensureConda("seaweedfs", ["seaweedfs"]);
-    while (this.ports.length < 8) this.ports = [...new Set([...this.ports, await freePort()])];
+    while (this.ports.length < 8) this.ports.push(await freePort());
     const identity = {
       name: "test",
       credentials: [{ accessKey: "test", secretKey: "test-secret" }],
