@@ -1,4 +1,9 @@
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
 import { expect, test } from "vitest";
+import { Process } from "../src/vm/processes.ts";
+import { until } from "./support/api.ts";
 import {
   DROP_CACHES,
   fillMemory,
@@ -39,6 +44,37 @@ test("created and forked sandboxes all differ in randomness, host name, machine 
     new Set(daemon.query("select secret from sandboxes where status = 'RUNNING'").map(({ secret }) => secret)).size,
   ).toBe(16);
   await removeAll(ids);
+});
+
+test("a state that is copied again and again waits loaded and stopped, until it is deleted", async () => {
+  const parent = await daemon.create();
+  const memory = await startMemory(daemon, parent);
+  await memory("kept");
+  await daemon.write(parent, "file", "written");
+  const { id: snapshotId } = await daemon.post(`sandboxes/${parent}/snapshots`);
+  await daemon.remove(parent);
+  const standby = () => {
+    const owned = daemon.query("select vmId from sandboxes").map(({ vmId }) => vmId);
+    const hasOwnLayer = ({ id }) => existsSync(join(daemon.home, "vms", id, "ro", "disk0.0"));
+    return daemon.vms().find((vm) => !owned.includes(vm.id) && hasOwnLayer(vm));
+  };
+  await until(() => !standby());
+  const copies = [await daemon.create({ snapshotId }), await daemon.create({ snapshotId })];
+  for (const word of ["one", "two"]) {
+    const { pid } = await until(standby);
+    const qemu = new Process(pid);
+    await until(async () => qemu.runnableMs() === (await sleep(1000).then(() => qemu.runnableMs())));
+    const id = await daemon.create({ snapshotId });
+    copies.push(id);
+    expect([daemon.pidOf(id), await memory(word, id)]).toEqual([pid, `kept ${word}`]);
+    expect(await identityOf(id)).toMatchObject({ id, parentId: snapshotId, reason: "fork" });
+    const [file, secs] = (await daemon.sh(id, "echo $(cat file; date +' %s.%N')")).split(" ");
+    expect([file, secs * 1000 > Date.parse((await daemon.sandbox(id)).createdAt) - 100]).toEqual(["written", true]);
+  }
+  await removeAll(copies);
+  await until(standby);
+  await daemon.delete(`snapshots/${snapshotId}`);
+  await until(() => !standby());
 });
 
 test("a process that was running gets fresh randomness from the moment that it is in a fork", async () => {

@@ -138,8 +138,9 @@ function large(bench: Bench): Promise<Row[]> {
 }
 
 async function copies({ torpor, runs }: Bench): Promise<Row[]> {
-  const timeThenDelete = (make: () => Promise<AsyncDisposable>): Promise<Timing> =>
+  const timeThenDelete = (make: () => Promise<AsyncDisposable>, before?: () => Promise<unknown>): Promise<Timing> =>
     sampled(runs, async () => {
+      await before?.();
       let made: AsyncDisposable | undefined;
       const ms = await timed(async () => {
         made = await make();
@@ -154,9 +155,18 @@ async function copies({ torpor, runs }: Bench): Promise<Row[]> {
     return { [Symbol.asyncDispose]: () => torpor.snapshots.delete(id) };
   };
   rows.push(timingRow("Snapshot of an idle guest", await timeThenDelete(snapshot)));
-  rows.push(timingRow("One fork of a running guest", await timeThenDelete(async () => (await source.fork())[0])));
-  await source.pause();
-  return [...rows, timingRow("One fork of a paused guest", await timeThenDelete(async () => (await source.fork())[0]))];
+  const fork = async (): Promise<Sandbox> => (await source.fork())[0];
+  const saveAgain = (): Promise<unknown> =>
+    source
+      .resume()
+      .then(() => sleep(100))
+      .then(() => source.pause());
+  return [
+    ...rows,
+    timingRow("One fork of a running guest", await timeThenDelete(fork)),
+    timingRow("The first fork of a paused guest", await timeThenDelete(fork, saveAgain)),
+    timingRow("Forks of it one after another", await timeThenDelete(fork)),
+  ];
 }
 
 /** Shared pages count once in all, split between those that map them. */

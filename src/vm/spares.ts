@@ -2,11 +2,12 @@ import { Vm, type VmSpec } from "./vm.ts";
 
 /** Each holds about 20 MiB, so only the memory files that were used last get one. */
 const MAX_SPARES = 8;
-const UNUSED_MS = 10 * 60_000;
+export const UNUSED_MS = 10 * 60_000;
 
 interface Spare {
   key: string;
-  spec: VmSpec;
+  /** The saved files that it has open or loaded. */
+  files: string[];
   vm: Promise<Vm | undefined>;
   expiry: NodeJS.Timeout;
 }
@@ -30,7 +31,7 @@ export class Spares {
 
   /** Makes sure that one is waiting, or on its way. If it cannot start, `take` finds out why. */
   prepare(spec: VmSpec): void {
-    this.keep(JSON.stringify(spec), spec, () => Vm.start(this.#root, spec));
+    this.keep(JSON.stringify(spec), [spec.memoryFile, ...spec.imageLayers], () => Vm.start(this.#root, spec));
   }
 
   async claim(key: string): Promise<Vm | undefined> {
@@ -41,13 +42,13 @@ export class Spares {
   }
 
   /** Calls `make` unless a VM is already kept under the key. */
-  keep(key: string, spec: VmSpec, make: () => Promise<Vm>): void {
+  keep(key: string, files: string[], make: () => Promise<Vm>): void {
     if (this.#closed) return;
     const waiting = this.#spares.find((spare) => spare.key === key);
     if (waiting) this.#forget(waiting);
     const spare: Spare = {
       key,
-      spec,
+      files,
       vm: waiting?.vm ?? make().catch(() => undefined),
       expiry: setTimeout(() => this.#end(spare), UNUSED_MS).unref(),
     };
@@ -55,10 +56,10 @@ export class Spares {
     for (const old of this.#spares.slice(0, -MAX_SPARES)) this.#end(old);
   }
 
-  /** Ends those that would keep a deleted file's bytes on the disk. */
+  /** Ends those that would keep a deleted file's bytes. */
   dropUsersOf(path: string): void {
     for (const spare of this.#spares) {
-      if (spare.spec.memoryFile === path || spare.spec.imageLayers.includes(path)) this.#end(spare);
+      if (spare.files.includes(path)) this.#end(spare);
     }
   }
 

@@ -56,13 +56,20 @@ function inspect(daemon) {
   expect(vms.filter(({ pid }) => pid).map(({ id }) => id)).toEqual(expect.arrayContaining(running));
   const others = vms.filter(({ id }) => !running.includes(id));
   expect(others.length).toBeLessThanOrEqual(MAX_SPARES);
-  // Besides spares, which have no disk yet, there is at most one standby for each image's template.
+  // Besides spares, which have no disk yet, there is at most one standby for each template, or state that is being copied.
   const loaded = others.filter((vm) => !isSpare(vm)).map(({ id }) => layersOf(join(daemon.home, "vms", id, "ro")));
-  const templates = column("select holder from states where holder like 'template:%'").map((holder) => {
-    const { disks, path } = daemon.stateOf(holder);
-    return disks[0]?.layers.map((layer) => statSync(path(layer)).ino).join();
-  });
-  expect(loaded.sort()).toEqual(templates.filter((layers) => loaded.includes(layers)).sort());
+  const copying = column(
+    "select parentId from sandboxes where parentId is not null group by parentId having count(*) > 1",
+  );
+  const allowed = column(`select holder from states where holder like '${copying.length ? "" : "template:"}%'`).map(
+    (holder) => {
+      const { disks, path } = daemon.stateOf(holder);
+      return disks[0]?.layers.flatMap((layer) => (layer.shared ? statSync(path(layer)).ino : [])).join();
+    },
+  );
+  const count = (list, layers) => list.filter((other) => other === layers).length;
+  for (const layers of loaded)
+    expect(count(loaded, layers), "VMs that nobody owns").toBeLessThanOrEqual(count(allowed, layers));
   expect(vms.map(({ id }) => id)).toEqual(expect.arrayContaining(jailedIn(daemon.home)));
 }
 
