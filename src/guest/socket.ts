@@ -18,6 +18,11 @@ const LOOPBACKS = [
   [...Array<number>(15).fill(0), 1],
 ];
 
+/** A small view keeps all that came with it, and a stream that holds it back counts only the view. */
+function compact(bytes: Buffer): Buffer {
+  return 4 * bytes.length < bytes.buffer.byteLength ? Buffer.from(new Uint8Array(bytes).buffer) : bytes;
+}
+
 export class GuestSocket extends Duplex {
   readonly #guest: Guest;
   readonly #fd: number;
@@ -32,7 +37,7 @@ export class GuestSocket extends Duplex {
 
   /** Takes over a session descriptor that does not block. */
   constructor(guest: Guest, fd: number) {
-    super({ allowHalfOpen: true, highWaterMark: 128 * 1024 });
+    super({ allowHalfOpen: true, readableHighWaterMark: 16 * 1024, writableHighWaterMark: 128 * 1024 });
     this.#guest = guest;
     this.#fd = fd;
     guest.channel.ended.addEventListener("abort", this.#onEnded, { once: true });
@@ -72,7 +77,7 @@ export class GuestSocket extends Duplex {
         this.#readAll = output.length === 0;
         if (this.#readAll && this.#writeError) this.destroy(this.#writeError);
         // A reader that has fallen behind must wake the sandbox for the rest.
-        else if (!this.push(this.#readAll ? null : output)) this.quiet = false;
+        else if (!this.push(this.#readAll ? null : compact(output))) this.quiet = false;
       },
       (error: Error) => (isErrno(error, "EAGAIN") && !this.destroyed ? this.#read() : this.destroy(error)),
     );
