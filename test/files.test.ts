@@ -155,6 +155,13 @@ test("make, move and remove", async () => {
   await refused(daemon.delete(at("", "m")), "not_found");
 });
 
+test("a path at both of its limits is made", async () => {
+  const parts = ["tmp", ...Array(14).fill("x".repeat(255)), ...Array(112).fill("bb")];
+  const path = `/${parts.join("/")}/`.padEnd(4095, "f");
+  await daemon.write(id, path, "deep");
+  expect(await text(path)).toBe("deep");
+});
+
 test("what is not a file is refused at once, by name", async () => {
   await daemon.sh(id, "mkfifo fifo");
   for (const path of ["/tmp", "fifo", "/dev/zero"]) {

@@ -1,5 +1,5 @@
 import { TorporError } from "../errors.ts";
-import type { Files } from "../guest/files.ts";
+import { charsOf, type Files, MAX_LISTED_CHARS } from "../guest/files.ts";
 import { isErrno } from "../guest/linux.ts";
 import type { FileEntry } from "../schema/files.ts";
 
@@ -18,13 +18,17 @@ export async function walk(
   visit?: (directory: string) => Promise<void>,
 ): Promise<FileEntry[]> {
   const found: FileEntry[] = [];
-  let listed = 0;
+  let [listed, chars] = [0, 0];
   async function descend(directory: string, levels: number): Promise<void> {
     await visit?.(directory);
     const { items } = await files.list(directory, { limit: MAX_ENTRIES + 1 - listed });
     listed += items.length;
-    if (listed > MAX_ENTRIES)
-      throw new TorporError("too_large", `${root} has more than ${MAX_ENTRIES} entries. Choose less of it.`);
+    chars += charsOf(items);
+    if (listed > MAX_ENTRIES || chars > MAX_LISTED_CHARS)
+      throw new TorporError(
+        "too_large",
+        `${root} has more than ${MAX_ENTRIES} entries, or 32 MiB of paths. Choose less of it.`,
+      );
     for (const entry of items) {
       found.push(entry);
       if (entry.type === "directory" && levels > 1) await descend(entry.path, levels - 1).catch(unlessVanished);

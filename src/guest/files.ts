@@ -2,6 +2,7 @@
 import { posix } from "node:path";
 import { TorporError } from "../errors.ts";
 import type { FileEntry } from "../schema/files.ts";
+import { MIB } from "../units.ts";
 import { ARCHES } from "../vm/arch.ts";
 import { type Batch, Out, type Step } from "./batch.ts";
 import type { Guest } from "./guest.ts";
@@ -11,6 +12,9 @@ import { makeDirectories } from "./system.ts";
 import { asUser, resolvePath, resolveUser, type User } from "./users.ts";
 
 export const MAX_DIRECTORY_ENTRIES = 1_000_000;
+const MAX_DIRECTORY_BYTES = 64_000_000;
+/** Of the paths and link targets in one listing. */
+export const MAX_LISTED_CHARS = 32 * MIB;
 const MAX_DEPTH = 128;
 const PATH_BYTES = 4096;
 const LISTING_BYTES = 128 * 1024;
@@ -70,6 +74,10 @@ export function describe(batch: Batch, path: Buffer, optional = false): () => Fi
   return () => (stat.ok ? toEntry(path.toString(), stat, link.ok ? link.output.toString() : null) : null);
 }
 
+export function charsOf(entries: readonly FileEntry[]): number {
+  return entries.reduce((sum, { path, target }) => sum + path.length + (target?.length ?? 0), 0);
+}
+
 export class Files {
   readonly guest: Guest;
   readonly user: User;
@@ -87,7 +95,7 @@ export class Files {
 
   resolve(path: string): string {
     const absolute = resolvePath(this.guest, this.user, path);
-    if (Buffer.byteLength(absolute) >= PATH_BYTES || absolute.split("/").length > MAX_DEPTH) {
+    if (Buffer.byteLength(absolute) >= PATH_BYTES || absolute.split("/").filter(Boolean).length > MAX_DEPTH) {
       throw new TorporError(
         "invalid_request",
         `A path may have at most ${PATH_BYTES - 1} bytes and ${MAX_DEPTH} parts.`,
@@ -112,20 +120,35 @@ export class Files {
   /** The entries in the order of their names' bytes, from after `cursor`. */
   async list(
     path: string,
-    { limit = MAX_DIRECTORY_ENTRIES, cursor }: { limit?: number; cursor?: string | undefined } = {},
+    { limit, cursor }: { limit: number; cursor?: string | undefined },
   ): Promise<{ items: FileEntry[]; nextCursor: string | null }> {
     const directory = Buffer.from(this.resolve(path));
-    const after = Buffer.from(cursor ?? "", "base64url");
-    const names = (await this.#children(directory)).map(({ name }) => name).filter((name) => name.compare(after) > 0);
-    const page = names.sort(Buffer.compare).slice(0, limit);
+    const names = await this.#firstNames(directory, Buffer.from(cursor ?? "", "base64url"), limit + 1);
+    const page = names.slice(0, limit);
     const items: FileEntry[] = [];
+    let chars = 0;
     for (const some of inBatches(page)) {
       const found = await this.run(`list ${directory}`, (batch) =>
         some.map((name) => describe(batch, join(directory, name), true)),
       );
-      items.push(...found.flatMap((entry) => entry() ?? []));
+      const entries = found.flatMap((entry) => entry() ?? []);
+      items.push(...entries);
+      chars += charsOf(entries);
+      if (chars > MAX_LISTED_CHARS)
+        throw new TorporError("too_large", `Cannot list ${directory}: its paths and link targets are over 32 MiB.`);
     }
     return { items, nextCursor: names.length > limit ? (page.at(-1)?.toString("base64url") ?? null) : null };
+  }
+
+  /** Keeps few more names than it gives, so that a page of a vast directory needs no vast sort. */
+  async #firstNames(directory: Buffer, after: Buffer, count: number): Promise<Buffer[]> {
+    const first = (names: Buffer[]): Buffer[] => names.sort(Buffer.compare).slice(0, count);
+    let names: Buffer[] = [];
+    for await (const children of this.#children(directory)) {
+      for (const { name } of children) if (name.compare(after) > 0) names.push(name);
+      if (names.length > 2 * count) names = first(names);
+    }
+    return first(names);
   }
 
   /** Makes the directory and its parents. Returns whether it was missing. */
@@ -167,7 +190,8 @@ export class Files {
   /** `held` counts the entries of the directories above, so that a guest cannot fill the daemon's memory. */
   async #empty(directory: Buffer, held = 0): Promise<void> {
     if (directory.length >= PATH_BYTES) throw new TorporError("invalid_request", "Cannot remove a tree this deep.");
-    const children = await this.#children(directory);
+    const children: Child[] = [];
+    for await (const some of this.#children(directory)) children.push(...some);
     const holding = held + children.length;
     if (holding > MAX_DIRECTORY_ENTRIES)
       throw new TorporError("too_large", "Cannot remove a tree this large. Run `rm -r` in it.");
@@ -181,7 +205,7 @@ export class Files {
     }
   }
 
-  async #children(directory: Buffer): Promise<Child[]> {
+  async *#children(directory: Buffer): AsyncGenerator<Child[]> {
     const what = `list ${directory}`;
     const readMore = (batch: Batch, fd: number | Step): Step[] =>
       [0, 1].map(() => batch.call("getdents64", [fd, new Out(LISTING_BYTES, { sized: true }), LISTING_BYTES]));
@@ -190,16 +214,17 @@ export class Files {
       return { fd, listings: readMore(batch, fd) };
     });
     try {
-      const children: Child[] = [];
-      for (let bytes = 0; children.length <= MAX_DIRECTORY_ENTRIES && bytes < 64 * MAX_DIRECTORY_ENTRIES; ) {
+      for (let bytes = 0, count = 0; count <= MAX_DIRECTORY_ENTRIES && bytes <= MAX_DIRECTORY_BYTES; ) {
         for (const { output } of listings) {
-          if (output.length === 0) return children;
-          children.push(...parseChildren(output));
+          if (output.length === 0) return;
+          const children = parseChildren(output);
+          yield children;
+          count += children.length;
           bytes += output.length;
         }
         listings = await this.run(what, (batch) => readMore(batch, fd.result));
       }
-      throw new TorporError("too_large", `Cannot ${what}: it has more than ${MAX_DIRECTORY_ENTRIES} entries.`);
+      throw new TorporError("too_large", `Cannot ${what}: it has more than 1,000,000 entries, or 64 MB of them.`);
     } finally {
       this.guest.close(fd.result);
     }

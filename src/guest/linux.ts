@@ -14,6 +14,7 @@ export const O = {
   TRUNC: 0o1000,
   APPEND: 0o2000,
   NONBLOCK: 0o4000,
+  PATH: 0o10000000,
 } as const;
 export const MS = { RDONLY: 1, NOSUID: 2, NODEV: 4, NOEXEC: 8, NOATIME: 1024, BIND: 4096, MOVE: 8192 } as const;
 export const POLL = { IN: 1, OUT: 4 } as const;

@@ -61,7 +61,17 @@ function mount(batch: Batch, type: string, path: string, flags: number, options 
 /** Makes a directory and its parents. Failures show when the directory is used. */
 export function makeDirectories(batch: Batch, path: string): Step[] {
   const parts = path.split("/").filter(Boolean);
-  return parts.map((_, i) => batch.call("mkdirat", [AT_FDCWD, `/${parts.slice(0, i + 1).join("/")}`, 0o755], OPTIONAL));
+  let parent: number | Step = AT_FDCWD;
+  let prefix = "";
+  return parts.map((part, i) => {
+    // Each of a deep path's prefixes in full would not fit in a frame.
+    if (i > 0 && i % 32 === 0) {
+      parent = batch.call("openat", [parent, prefix, O.PATH], { fd: "batch", optional: true });
+      prefix = ".";
+    }
+    prefix += `/${part}`;
+    return batch.call("mkdirat", [parent, prefix, 0o755], OPTIONAL);
+  });
 }
 
 /** The channel's device is virtio0, and the disks follow. */
