@@ -159,6 +159,14 @@ describe("in the background", () => {
     expect([textOf(events).length, textOf(events).slice(-3)]).toEqual([16 * MIB, "end"]);
   });
 
+  test("closing a terminal's input types Ctrl-D, and more can be typed afterwards", async () => {
+    const path = await start("cat; echo ended; read; exit $REPLY", { pty: { cols: 80, rows: 24 } });
+    await daemon.post(`${path}/stdin?close=true`, "one\r");
+    await printed(path, "ended");
+    await daemon.post(`${path}/stdin`, "7\r");
+    expect((await daemon.post(`${path}/wait`)).exitCode).toBe(7);
+  });
+
   test("a terminal echoes, resizes and turns Ctrl-C into a signal", async () => {
     const script = "tty; stty size; read; stty size >&2; exec sed s/ping/pong/";
     const path = await start(script, { pty: { cols: 100, rows: 30 } });

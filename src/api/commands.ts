@@ -2,8 +2,8 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { FastifyReply, FastifyRequest } from "fastify";
 import { Collected } from "../collected.ts";
 import type { TorporError } from "../errors.ts";
-import { control, type Described } from "../guest/command-wire.ts";
-import { closeInput, getCommand, listCommands, resizeTerminal, signalCommand, writeInput } from "../guest/commands.ts";
+import { control, type Described, NO_FLOOR } from "../guest/command-wire.ts";
+import { endInput, getCommand, listCommands, resizeTerminal, signalCommand, writeInput } from "../guest/commands.ts";
 import type { Guest } from "../guest/guest.ts";
 import { followOutput, isFollowed, type OutputEvent, RETURN_MS, waitForExit } from "../guest/output.ts";
 import type { Core } from "../sandboxes/core.ts";
@@ -209,7 +209,7 @@ export function commandRoutes(app: App, core: Core): void {
       const { commandId } = request.params;
       using sandbox = await enter(request);
       for await (const chunk of bodyOf(request)) await writeInput(sandbox.guest, commandId, chunk, signal);
-      if (request.query.close) await closeInput(sandbox.guest, commandId);
+      if (request.query.close) await endInput(sandbox.guest, commandId);
       return reply.code(204).send();
     },
   );
@@ -229,5 +229,8 @@ export function commandRoutes(app: App, core: Core): void {
 
 async function abandon(guest: Guest, id: string, graceMs: number): Promise<void> {
   await sleep(graceMs, undefined, { ref: false });
-  if (!isFollowed(guest, id)) await control(guest, id, "signal", 9, { passive: true });
+  if (isFollowed(guest, id)) return;
+  // A caller that left before its first read has not lifted the floor that the command started with.
+  const passive = { passive: true };
+  await Promise.all([control(guest, id, "floor", NO_FLOOR, passive), control(guest, id, "signal", 9, passive)]);
 }

@@ -2,15 +2,8 @@
 import { Code, ConnectError } from "@connectrpc/connect";
 import { z } from "zod";
 import { hasCode, TorporError } from "../errors.ts";
-import { control, type Described } from "../guest/command-wire.ts";
-import {
-  closeInput,
-  listCommands,
-  resizeTerminal,
-  signalCommand,
-  startCommand,
-  writeInput,
-} from "../guest/commands.ts";
+import { control, type Described, NO_FLOOR } from "../guest/command-wire.ts";
+import { endInput, listCommands, resizeTerminal, signalCommand, startCommand, writeInput } from "../guest/commands.ts";
 import type { Guest } from "../guest/guest.ts";
 import { followOutput, isFollowed, type OutputEvent } from "../guest/output.ts";
 import type { Use } from "../sandboxes/use.ts";
@@ -20,7 +13,6 @@ import { enter } from "./lifecycle.ts";
 import { type Call, clientStream, Empty, type Method, serverStream, unary } from "./rpc.ts";
 
 const MAX_CONFIG_BYTES = 16 * 1024;
-const NO_FLOOR = -1;
 /** As Go words them, since clients pass on envd's text. */
 const SIGNAL_WORDS: Record<string, string> = { SIGKILL: "killed", SIGTERM: "terminated", SIGINT: "interrupt" };
 
@@ -169,7 +161,7 @@ export const processService: Record<string, Method> = {
   CloseStdin: unary(
     Selection,
     Empty,
-    steer((guest, id) => closeInput(guest, id)),
+    steer((guest, id) => endInput(guest, id)),
   ),
 
   SendSignal: unary(

@@ -11,6 +11,9 @@ import { Op, type Reply, type Request } from "./wire.ts";
 
 export const ID_BYTES = 16;
 export const MAX_NOTE_BYTES = 64 * 1024;
+export const SHOWN_COMMAND_CHARS = 4096;
+/** A floor holds a command's output, and its record, for a reader. */
+export const NO_FLOOR = -1;
 const STATUS_BYTES = 48;
 const RUN_IS_STDERR = 0x80000000;
 const TIMEOUT_EXIT_CODE = 124;
@@ -19,7 +22,7 @@ export const Control = { signal: 0, resize: 1, closeInput: 2, release: 3, floor:
 
 /** What the daemon leaves with each command, to read back after a restart or in a fork. */
 export const Note = z.object({
-  command: z.union([z.string(), z.array(z.string())]),
+  command: z.union([z.string(), z.array(z.string()).max(2 * SHOWN_COMMAND_CHARS)]),
   tag: z.string().nullable(),
   pty: z.boolean(),
   background: z.boolean(),

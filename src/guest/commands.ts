@@ -14,6 +14,7 @@ import {
   MAX_NOTE_BYTES,
   type Note,
   parseCommands,
+  SHOWN_COMMAND_CHARS,
   signalNumber,
   toCommand,
 } from "./command-wire.ts";
@@ -25,7 +26,8 @@ import { MAX_CHUNK, MAX_PAYLOAD, Op } from "./wire.ts";
 
 const MAX_COMMANDS = 1024;
 const KEPT = { background: 256, foreground: 32 };
-const SHOWN_COMMAND_CHARS = 4096;
+const MAX_LIST_BYTES = 16 * MIB;
+const CTRL_D = Buffer.of(4);
 const PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const STAGE = { cwd: 1, exec: 2 };
 
@@ -143,9 +145,12 @@ export async function startCommand(guest: Guest, spec: CommandSpec): Promise<Des
 
 export async function listCommands(guest: Guest, options?: SendOptions): Promise<Described[]> {
   const commands: Described[] = [];
-  let next = 0;
+  let [next, bytes] = [0, 0];
   do {
     const reply = await guest.channel.request({ op: Op.list, value: next }, options);
+    bytes += reply.body.length;
+    if (bytes > MAX_LIST_BYTES)
+      throw new TorporError("too_large", "The records of the sandbox's commands are over 16 MiB.");
     commands.push(...parseCommands(reply.body));
     if (commands.length > MAX_COMMANDS || (reply.value !== 0 && reply.value <= next) || reply.value > MAX_COMMANDS) {
       throw malformed("list of commands");
@@ -170,9 +175,16 @@ export async function writeInput(guest: Guest, id: string, bytes: Uint8Array, si
   }
 }
 
-/** A terminal has no end of input; send it Ctrl-D instead. */
+/** Not for a terminal, which has no end of input. */
 export function closeInput(guest: Guest, id: string): Promise<Described> {
   return control(guest, id, "closeInput");
+}
+
+/** Closes a pipe, and types Ctrl-D at a terminal. */
+export async function endInput(guest: Guest, id: string): Promise<void> {
+  const { pty, running } = await getCommand(guest, id);
+  if (!pty) await closeInput(guest, id);
+  else if (running) await writeInput(guest, id, CTRL_D);
 }
 
 /** Signals the command's whole process group. */

@@ -3,7 +3,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Exit } from "../schema/commands.ts";
 import { longs } from "./batch.ts";
-import { ask, control, parseOutput, type Run } from "./command-wire.ts";
+import { ask, control, NO_FLOOR, parseOutput, type Run } from "./command-wire.ts";
 import { outputBytes } from "./commands.ts";
 import type { Guest } from "./guest.ts";
 import { malformed } from "./linux.ts";
@@ -17,7 +17,6 @@ export const RETURN_MS = 10_000;
 /** A reply costs the guest far more than its bytes, so a reader that has caught up with a flood lets more gather. */
 const GATHER_FROM_BYTES = 4096;
 const GATHER_MS = 3;
-const NO_FLOOR = -1;
 
 export type OutputEvent = Run | { type: "gap"; offset: number; bytes: number } | ({ type: "exit" } & Exit);
 
