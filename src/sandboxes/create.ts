@@ -6,7 +6,7 @@ import { messageOf, TorporError } from "../errors.ts";
 import { newId } from "../ids.ts";
 import type { CreateSandbox } from "../schema/sandboxes.ts";
 import type { Lease } from "../states/collector.ts";
-import { fold, worthFolding } from "../states/compact.ts";
+import { fold, foldedBytes, worthFolding } from "../states/compact.ts";
 import type { Loadable } from "../states/manifest.ts";
 import { allDone } from "../states/save.ts";
 import type { Tx } from "../store/store.ts";
@@ -15,6 +15,7 @@ import type { Running } from "./capture.ts";
 import type { Core } from "./core.ts";
 import { release } from "./end.ts";
 import { msSince } from "./events.ts";
+import { diskShortage } from "./limits.ts";
 import { findOrigin, type Origin } from "./origins.ts";
 import { putOwnState } from "./own-state.ts";
 import { change } from "./records.ts";
@@ -120,7 +121,9 @@ export async function createMany(
       try {
         let state = await origin.prepare();
         // Pages in a memory file are shared by all who map it; those of a delta are copied into each.
-        if (count > 1 && worthFolding(state.memory, count)) state = await fold(core.states, lease, state);
+        const folding =
+          count > 1 && worthFolding(state.memory, count) && !diskShortage(core, foldedBytes(state.memory));
+        if (folding) state = await fold(core.states, lease, state);
         state = { ...state, disks: [...state.disks, ...disks] };
         const limit = pLimit(2 * availableParallelism());
         const startOne = async ({ id, volumes, parentId }: SandboxRow): Promise<void> => {

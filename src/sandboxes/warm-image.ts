@@ -1,6 +1,6 @@
 /** Naming a snapshot as an image. */
 import { type Actor, notFound } from "../accounts/actor.ts";
-import { fold } from "../states/compact.ts";
+import { fold, foldedBytes } from "../states/compact.ts";
 import { asShared, isLoadable, ownBytes } from "../states/manifest.ts";
 import type { ImageRow } from "../store/tables.ts";
 import type { Core } from "./core.ts";
@@ -17,10 +17,10 @@ export async function warmImage(core: Core, actor: Actor, name: string, referenc
   if (!state) throw notFound("snapshot", reference);
   if (isLoadable(state)) {
     // The snapshot keeps the new memory file whatever happens next, so what can refuse the image comes first.
-    const { base, delta } = state.memory;
+    const { base } = state.memory;
     await requireFreeImageName(db, planned);
     await admitBytes(core, db, actor.accountId, base.shared ? base.bytes : 0);
-    const shortage = diskShortage(core, base.bytes + delta.bytes);
+    const shortage = diskShortage(core, foldedBytes(state.memory));
     if (shortage) throw shortage;
     // Every sandbox of the image then shares all of its memory.
     state = await fold(core.states, lease, state);

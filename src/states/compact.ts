@@ -6,7 +6,7 @@ import { mergeLayers } from "../vm/qemu-img.ts";
 import type { Lease } from "./collector.ts";
 import { NO_PAGES } from "./delta-file.ts";
 import { verifyState } from "./load.ts";
-import { type Blob, type Disk, filesOnly, type Loadable, type Manifest, type Memory } from "./manifest.ts";
+import { type Blob, type Disk, filesOnly, type Loadable, type Manifest, type Memory, totalBytes } from "./manifest.ts";
 import { allDone, finishDelta, writeMemoryFile } from "./save.ts";
 import type { RewriteOptions, States } from "./states.ts";
 
@@ -34,6 +34,11 @@ export function worthFolding({ base, delta, carriedBytes }: Memory, loads = 0): 
   if (delta.size >= ALWAYS_FOLD_BYTES) return true;
   if (loads * delta.size >= base.bytes) return true;
   return delta.size > NEVER_FOLD_BYTES && carriedBytes >= 2 * base.bytes;
+}
+
+/** The most that a fold writes. */
+export function foldedBytes({ base, delta }: Memory): number {
+  return base.bytes + delta.bytes;
 }
 
 /** Gives the state, and every other with its delta, a memory file that has the delta's pages in it. */
@@ -87,14 +92,18 @@ function needsWork({ memory, disks }: Manifest): boolean {
   return (memory !== null && worthFolding(memory)) || disks.some(({ layers }) => layersToMerge(layers).length > 0);
 }
 
-/** Works on a few states at a time. A failure leaves the state as it was, to be tried after its next save. */
+/** Works on a few states at a time. A failure or a lack of room leaves the state as it was, to be tried after its next save. */
 export class Compactor {
   readonly #states: States;
   readonly #log: Logger;
+  readonly #hasRoom: (bytes: number) => boolean;
+  /** By top layer. A volume and its writer name the same ones, and one merge serves both. */
+  readonly #merging = new Map<string, Promise<void>>();
   readonly #waiting = new Set<string>();
   readonly #working = new Map<string, Promise<void>>();
 
-  constructor(states: States, log: Logger) {
+  constructor(states: States, log: Logger, hasRoom: (bytes: number) => boolean) {
+    this.#hasRoom = hasRoom;
     this.#states = states;
     this.#log = log;
   }
@@ -133,9 +142,14 @@ export class Compactor {
     const state = await lease.read(holder);
     for (const disk of state?.disks ?? []) {
       const run = layersToMerge(disk.layers);
-      if (run.length) await merge(this.#states, lease, disk, run);
+      const top = run.at(-1)?.id;
+      if (!top || !this.#hasRoom(totalBytes(run))) continue;
+      const merging =
+        this.#merging.get(top) ?? merge(this.#states, lease, disk, run).finally(() => this.#merging.delete(top));
+      this.#merging.set(top, merging);
+      await merging;
     }
-    if (state?.memory && worthFolding(state.memory))
+    if (state?.memory && worthFolding(state.memory) && this.#hasRoom(foldedBytes(state.memory)))
       await fold(this.#states, lease, { ...state, memory: state.memory }, { copying: true });
   }
 }
