@@ -1,6 +1,6 @@
 import { afterEach, expect, test } from "vitest";
 import { until } from "./support/api.ts";
-import { historyOf, idsOf, MIB, range, refused, startMemory } from "./support/checks.ts";
+import { fillMemory, historyOf, idsOf, MIB, range, refused, startMemory } from "./support/checks.ts";
 import { useClockedDaemon } from "./support/clocked.ts";
 
 const MINUTE = 60_000;
@@ -125,4 +125,22 @@ test('`onTimeout: "pause"` keeps the state until a resume, and fires once', asyn
   await daemon.resume(id);
   await daemon.pass(10 * MINUTE);
   expect(await memory()).toBe("kept");
+});
+
+test("a timeout that is set while the last one's pause is being written still fires", async () => {
+  const id = await daemon.create({ timeoutMinutes: 1, onTimeout: "pause" });
+  await fillMemory(daemon, id, 200);
+  const pausing = daemon.pass(MINUTE);
+  await until(() => daemon.sandbox(id).then(({ status, transition }) => transition || status === "PAUSED"));
+  const { expiresAt } = await daemon.patch(`sandboxes/${id}`, { timeoutMinutes: 60 });
+  await pausing;
+  expect(await daemon.reaches(id, "PAUSED")).toMatchObject({ expiresAt });
+});
+
+test("a guest that has only just asked to stay awake is not suspended to make room", async () => {
+  const id = await daemon.create();
+  await daemon.sh(id, "echo 1h > /run/torpor/keep-awake");
+  daemon.now += 1000;
+  await refused(daemon.create({ memoryMiB: 5000 }), "limit_exceeded", "TORPOR_MAX_MEMORY_MIB");
+  expect(await statusesOf([id])).toEqual(["RUNNING"]);
 });

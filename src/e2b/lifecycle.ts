@@ -37,7 +37,7 @@ export function pauseSandbox(core: Core, id: string, memory: boolean): Promise<S
     // An idle suspend has kept the memory, and only a running sandbox can be saved without it.
     if (!memory && wakesOnUse(row)) await resumeNow(core, row, { cause: "wake" });
     const patch = annotationOf(row) ? { expiresAt: null, timeoutMinutes: null } : {};
-    return pauseNow(core, id, { by: "user", memory, patch });
+    return pauseNow(core, id, { by: "user", memory, patch: () => patch });
   });
 }
 

@@ -1,8 +1,9 @@
 /** What is due at a set time: timeouts, scheduled wakes, and the expiry of checkpoints and snapshots. */
+import type { SandboxRow } from "../store/tables.ts";
 import type { Core } from "./core.ts";
 import { terminateNow } from "./end.ts";
 import { pauseNow } from "./pause.ts";
-import { note, readRow } from "./records.ts";
+import { change, readRow } from "./records.ts";
 import { resumeNow } from "./resume.ts";
 import { removeSaved } from "./saved.ts";
 
@@ -14,16 +15,19 @@ const retryAt = new WeakMap<Core, Map<string, number>>();
 async function actOnDeadlines(core: Core, id: string): Promise<void> {
   const row = await readRow(core.store.db, id);
   const isDue = (at: number | null): boolean => at !== null && at <= core.clock.now();
+  // A deadline fires once, but one that has been set since is yet to fire.
+  const spent = (column: "expiresAt" | "wakeAt") => (current: SandboxRow) =>
+    current[column] === row[column] ? { [column]: null } : {};
+  const spend = (column: "expiresAt" | "wakeAt"): Promise<SandboxRow> =>
+    core.store.write(async (tx) => change(core, tx, id, spent(column)(await readRow(tx, id))), { durable: false });
   if (isDue(row.expiresAt)) {
-    // It fires once, so that a sandbox that is resumed afterwards stays up.
-    const spent = { expiresAt: null };
     if (row.onTimeout === "terminate") await terminateNow(core, id, "timeout");
-    else if (row.status === "ERROR") await note(core, id, spent);
-    else await pauseNow(core, id, { by: "timeout", patch: spent });
+    else if (row.status === "ERROR") await spend("expiresAt");
+    else await pauseNow(core, id, { by: "timeout", patch: spent("expiresAt") });
   } else if (isDue(row.wakeAt)) {
     if (row.status === "PAUSED") await resumeNow(core, row, { cause: "schedule" });
     core.activities.of(id).touch(core.clock.now());
-    await note(core, id, { wakeAt: null });
+    await spend("wakeAt");
   }
 }
 

@@ -41,24 +41,32 @@ function dueFor(core: Core, { row, vm }: Live, activity: Activity): ReturnType<t
   });
 }
 
-/** Resolves once what was due has been done. */
-export async function actOnIdleness(core: Core, live: Live): Promise<void> {
-  const { id } = live.row;
-  const activity = core.activities.of(id);
-  if (core.queues.busy(id) || !dueFor(core, live, activity)) return;
-  await core.queues.run(id, async () => {
+/** Takes the sandbox's turn for something that any use of the sandbox must call off. */
+export function unlessUsed(core: Core, live: Live, act: (signal: AbortSignal) => Promise<unknown>): Promise<void> {
+  return core.queues.run(live.row.id, async () => {
+    const activity = core.activities.of(live.row.id);
     const suspending = new AbortController();
     activity.suspending = suspending;
     try {
       // The guest may have just asked to stay awake.
       await settlesWithin(PULSE_WAIT_MS, checkPulse(core, live));
-      const action = dueFor(core, live, activity);
-      if (!action || suspending.signal.aborted) return;
-      const suspended = action !== "destroy" && (await trySuspend(core, live, activity, suspending.signal));
-      if (!suspended && action !== "suspend" && !suspending.signal.aborted) await terminateNow(core, id, "idle");
+      if (!suspending.signal.aborted) await act(suspending.signal);
     } finally {
       activity.suspending = undefined;
     }
+  });
+}
+
+/** Resolves once what was due has been done. */
+export async function actOnIdleness(core: Core, live: Live): Promise<void> {
+  const { id } = live.row;
+  const activity = core.activities.of(id);
+  if (core.queues.busy(id) || !dueFor(core, live, activity)) return;
+  await unlessUsed(core, live, async (signal) => {
+    const action = dueFor(core, live, activity);
+    if (!action) return;
+    const suspended = action !== "destroy" && (await trySuspend(core, live, activity, signal));
+    if (!suspended && action !== "suspend" && !signal.aborted) await terminateNow(core, id, "idle");
   });
 }
 

@@ -103,8 +103,9 @@ export async function drain(core: Core): Promise<void> {
     core.queues.run(id, async () => {
       const live = core.live.get(id);
       // Nobody may be going to call one that was at work, so it wakes as soon as a node can have it.
-      if (live?.vm)
-        await pauseNow(core, id, { by: "drain", patch: isAtWork(core, live) ? { wakeAt: core.clock.now() } : {} });
+      if (!live?.vm) return;
+      const wake = isAtWork(core, live) ? { wakeAt: core.clock.now() } : {};
+      await pauseNow(core, id, { by: "drain", patch: () => wake });
     });
   await allDone((await active.execute()).map(({ id }) => limit(suspend, id)));
   await core.finishCopies();

@@ -21,8 +21,8 @@ export interface PauseOptions {
   retire?: boolean;
   /** Gives up at once, leaving the sandbox running. */
   signal?: AbortSignal;
-  /** Other changes to make in the same step. */
-  patch?: Partial<SandboxRow>;
+  /** Other changes to make in the same step, given the row as it is by then. */
+  patch?: (row: SandboxRow) => Partial<SandboxRow>;
 }
 
 /**
@@ -101,16 +101,19 @@ async function commit(
   await removeAutomatic(core, tx, row.id, ["pause", "suspend"]);
   await addSaved(core, tx, row, { type: "checkpoint", kind: "pause" }, state);
   if (by === "idle") await addSaved(core, tx, row, { type: "snapshot", kind: "suspend" }, state);
-  const paused = { ...SETTLED, ...patch, status: "PAUSED", pausedBy: by, vmId: null, errorMessage: null } as const;
+  const more = patch?.(await readRow(tx, row.id));
+  const paused = { ...SETTLED, ...more, status: "PAUSED", pausedBy: by, vmId: null, errorMessage: null } as const;
   const detail = { durationMs: msSince(began) };
   return change(core, tx, row.id, paused, { type: "sandbox.paused", cause: by, detail });
 }
 
 async function pauseAgain(core: Core, before: SandboxRow, { by, patch }: PauseOptions): Promise<SandboxRow> {
   const holdsNow = wakesOnUse(before) && (by === "user" || by === "timeout");
-  const changes = { ...SETTLED, ...patch, ...(holdsNow && { pausedBy: by }) };
+  const changes = { ...SETTLED, ...(holdsNow && { pausedBy: by }) };
   const happening = holdsNow ? ({ type: "sandbox.paused", cause: by } as const) : undefined;
-  const row = requireStatus(await core.store.write((tx) => change(core, tx, before.id, changes, happening)), "PAUSED");
+  const write = async (tx: Tx): Promise<SandboxRow> =>
+    change(core, tx, before.id, { ...patch?.(await readRow(tx, before.id)), ...changes }, happening);
+  const row = requireStatus(await core.store.write(write), "PAUSED");
   if (holdsNow) endSession(core, row.id, refusal(row));
   return row;
 }

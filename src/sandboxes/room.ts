@@ -2,8 +2,9 @@
 import type { Tx } from "../store/store.ts";
 import type { Core, Live } from "./core.ts";
 import { heldUntil } from "./find.ts";
+import { unlessUsed } from "./idle.ts";
 import { admit, type Demand, MemoryShortage, memoryShortage } from "./limits.ts";
-import { pause } from "./pause.ts";
+import { pauseNow } from "./pause.ts";
 
 /** Longest idle first. One whose turn is taken is left out, since it may be the one that is waiting for room. */
 function suspendable(core: Core): Live[] {
@@ -24,7 +25,7 @@ export async function makeRoom(core: Core, { count, memoryMiB }: Pick<Demand, "c
     const vm = victim?.vm;
     if (!vm) return;
     tried.add(victim.row.id);
-    await pause(core, victim.row.id, { by: "idle" }).catch(() => {});
+    await unlessUsed(core, victim, (signal) => pauseNow(core, victim.row.id, { by: "idle", signal })).catch(() => {});
     // Its memory is free once its process has gone.
     await core.queues.run(vm.id, async () => {});
   }
