@@ -1,7 +1,7 @@
 /**
  * Times E2B's own client against a daemon of its own.
  *
- * node scripts/run-ts.mjs bench/e2b.ts [--rounds 20] [--output-mb 100] [--file-mb 100] [--files 1000]
+ * node scripts/run-ts.mjs bench/e2b.ts [--rounds 20] [--output-mb 100] [--file-mb 100] [--files 1000] [--forks 100]
  */
 import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
@@ -9,15 +9,15 @@ import { parseArgs } from "node:util";
 import { TestDaemon } from "../test/support/daemon.ts";
 import { e2b, pointAt } from "../test/support/e2b.ts";
 
-const DEFAULTS = { rounds: 20, "output-mb": 100, "file-mb": 100, files: 1000 };
+const DEFAULTS = { rounds: 20, "output-mb": 100, "file-mb": 100, files: 1000, forks: 100 };
 const { values } = parseArgs({
   options: Object.fromEntries(Object.keys(DEFAULTS).map((name) => [name, { type: "string" } as const])),
 });
-const [rounds, outputMb, fileMb, fileCount] = Object.entries(DEFAULTS).map(([name, usual]) => {
+const [rounds, outputMb, fileMb, fileCount, count] = Object.entries(DEFAULTS).map(([name, usual]) => {
   const size = Number(values[name] ?? usual);
   assert(Number.isInteger(size) && size > 0, `--${name} must be a whole number above 0.`);
   return size;
-}) as [number, number, number, number];
+}) as [number, number, number, number, number];
 
 const samples = new Map<string, number[]>();
 
@@ -60,6 +60,9 @@ try {
   await time(`write ${fileCount} files of 1 kB`, () => files.write(many, patient));
   const listed = await time(`list ${fileCount} files`, () => files.list("many", { depth: 2, ...patient }));
   assert.equal(listed.filter(({ type }) => type === "file").length, fileCount);
+
+  const source = await e2b.Sandbox.create();
+  assert.equal((await time(`a fork of ${count}`, () => source.fork({ count, ...patient }))).length, count);
 } finally {
   await daemon.destroy();
 }

@@ -1,12 +1,14 @@
 """Times the Python SDK against the daemon that TORPOR_URL and TORPOR_API_KEY name, or else the local one.
 
-PYTHONPATH=python python3 bench/python_sdk.py [--rounds 30] [--output-mb 100] [--file-mb 100] [--files 1000]
+PYTHONPATH=python python3 bench/python_sdk.py
+    [--rounds 30] [--output-mb 100] [--file-mb 100] [--files 1000] [--forks 100]
 """
 
 import argparse
 import filecmp
 import os
 import statistics
+import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
@@ -73,9 +75,36 @@ def small_files(sandbox: Sandbox, scratch: Path, count: int) -> None:
     assert {path.name: path.read_bytes() for path in (scratch / "copy").iterdir()} == contents
 
 
+def image(client: Client, scratch: Path) -> None:
+    archive = scratch / "image.tar"
+    subprocess.run(["tar", "-cf", archive, "-C", scratch, "large", "tree"], check=True)
+    name = f"bench-{os.getpid()}"
+    rate(
+        "import those as an image",
+        archive.stat().st_size / MB,
+        "MB",
+        partial(client.images.import_, name, archive=archive),
+    )
+    client.images.delete(name)
+
+
+def forks(client: Client, count: int) -> None:
+    made: list[Sandbox] = []
+    with client.create() as source:
+        rate("fork", count, "forks", lambda: made.extend(source.fork(count)))
+    for fork in made:
+        fork.delete()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in {"--rounds": 30, "--output-mb": 100, "--file-mb": 100, "--files": 1000}.items():
+    for flag, default in {
+        "--rounds": 30,
+        "--output-mb": 100,
+        "--file-mb": 100,
+        "--files": 1000,
+        "--forks": 100,
+    }.items():
         parser.add_argument(flag, type=int, default=default)
     sizes = parser.parse_args()
     with Client() as client, client.create() as sandbox, TemporaryDirectory() as scratch:
@@ -83,6 +112,8 @@ def main() -> None:
         lifecycle(client, sandbox, sizes.rounds)
         bulk(sandbox, Path(scratch), sizes.output_mb, sizes.file_mb)
         small_files(sandbox, Path(scratch), sizes.files)
+        image(client, Path(scratch))
+        forks(client, sizes.forks)
 
 
 if __name__ == "__main__":
