@@ -62,7 +62,9 @@ class Command(Remote[M], CommandInfo):
 
     @method
     async def close_stdin(self) -> None:
-        await self._transport.json(Call("POST", self._at("stdin"), query={"close": True}, body=b"", repeatable=True))
+        # At a terminal, closing types a key.
+        call = Call("POST", self._at("stdin"), query={"close": True}, body=b"", repeatable=not self.pty)
+        await self._transport.json(call)
 
     @method
     async def kill(self, signal: str | int = "SIGKILL") -> None:

@@ -209,7 +209,7 @@ export function commandRoutes(app: App, core: Core): void {
       const { commandId } = request.params;
       using sandbox = await enter(request);
       for await (const chunk of bodyOf(request)) await writeInput(sandbox.guest, commandId, chunk, signal);
-      if (request.query.close) await endInput(sandbox.guest, commandId);
+      if (request.query.close) await endInput(sandbox.guest, commandId, signal);
       return reply.code(204).send();
     },
   );

@@ -161,7 +161,7 @@ export const processService: Record<string, Method> = {
   CloseStdin: unary(
     Selection,
     Empty,
-    steer((guest, id) => endInput(guest, id)),
+    steer((guest, id, _request, { signal }) => endInput(guest, id, signal)),
   ),
 
   SendSignal: unary(

@@ -181,10 +181,10 @@ export function closeInput(guest: Guest, id: string): Promise<Described> {
 }
 
 /** Closes a pipe, and types Ctrl-D at a terminal. */
-export async function endInput(guest: Guest, id: string): Promise<void> {
+export async function endInput(guest: Guest, id: string, signal: AbortSignal): Promise<void> {
   const { pty, running } = await getCommand(guest, id);
   if (!pty) await closeInput(guest, id);
-  else if (running) await writeInput(guest, id, CTRL_D);
+  else if (running) await writeInput(guest, id, CTRL_D, signal);
 }
 
 /** Signals the command's whole process group. */

@@ -73,6 +73,8 @@ export class Command extends Fields<CommandInfo> {
 
   #input(body: Bytes, close: boolean, { signal }: CallOptions): Promise<void> {
     const path = `${this.#path}/stdin`;
-    return this.#transport.json({ method: "POST", path, query: { close }, body, signal, repeatable: close });
+    // At a terminal, closing types a key.
+    const repeatable = close && !this.pty;
+    return this.#transport.json({ method: "POST", path, query: { close }, body, signal, repeatable });
   }
 }
