@@ -5,6 +5,7 @@ import { mkdir } from "node:fs/promises";
 import { join } from "node:path";
 import { pipeline } from "node:stream/promises";
 import { type Actor, notFound } from "../accounts/actor.ts";
+import { Allowance } from "../accounts/allowance.ts";
 import { unlessAborted } from "../deadline.ts";
 import { messageOf, TorporError } from "../errors.ts";
 import {
@@ -32,6 +33,8 @@ import { warmImage } from "./warm-image.ts";
 
 const MAX_IMPORTS_PER_ACCOUNT = 8;
 const WATCH_MS = 1000;
+const TOO_MANY = `An account may import ${MAX_IMPORTS_PER_ACCOUNT} images at once.`;
+const lookups = new Allowance(MAX_IMPORTS_PER_ACCOUNT, TOO_MANY);
 
 export interface Import {
   image: ImageRow;
@@ -90,7 +93,7 @@ async function admitImport(core: Core, tx: Tx, image: ImageRow): Promise<void> {
     .where("accountId", "=", image.accountId)
     .where("status", "=", "IMPORTING");
   if ((await importing.execute()).length > MAX_IMPORTS_PER_ACCOUNT) {
-    throw new TorporError("limit_exceeded", `An account may import ${MAX_IMPORTS_PER_ACCOUNT} images at once.`);
+    throw new TorporError("limit_exceeded", TOO_MANY);
   }
 }
 
@@ -156,6 +159,7 @@ export async function createImage(core: Core, actor: Actor, request: CreateImage
     return { image, done: Promise.resolve(image) };
   }
   const parsed = parseReference(reference);
+  using _counted = lookups.take(actor.accountId);
   // The pull runs on the daemon's network. A certificate keeps it from the plain HTTP services there.
   if (!actor.admin && (insecure || (await isOnThisMachine(parsed)))) {
     throw new TorporError(

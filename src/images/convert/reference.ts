@@ -1,6 +1,7 @@
 import { lookup } from "node:dns/promises";
 import { isIPv4 } from "node:net";
 import ipaddr from "ipaddr.js";
+import pLimit from "p-limit";
 import { TorporError } from "../../errors.ts";
 
 export interface ImageReference {
@@ -14,6 +15,8 @@ export interface ImageReference {
 /** Where every container tool looks for a name that has no registry in it. */
 const DEFAULT_REGISTRY = "docker.io";
 const MAX_CHARS = 512;
+/** Node runs two lookups at a time, and the other is for the daemon's own servers. */
+const looking = pLimit(1);
 
 const REGISTRY = /^[a-z0-9]([a-z0-9.-]*[a-z0-9])?(:\d{1,5})?$/;
 const COMPONENT = /^[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*$/;
@@ -49,7 +52,7 @@ export function parseReference(typed: string): ImageReference {
 export async function isOnThisMachine({ registry }: ImageReference): Promise<boolean> {
   const [host = ""] = registry.split(":");
   // A name that does not resolve here may still do so at a proxy.
-  const found = await lookup(host, { all: true }).catch(() => []);
+  const found = await looking(() => lookup(host, { all: true })).catch(() => []);
   return found.some(({ address }) =>
     ["loopback", "unspecified", "linkLocal"].includes(ipaddr.process(address).range()),
   );
