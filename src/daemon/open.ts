@@ -11,7 +11,7 @@ import { removeWorkDir } from "../images/convert/index.ts";
 import { Activities } from "../sandboxes/activity.ts";
 import type { Clock, Core, Signals } from "../sandboxes/core.ts";
 import { failImports } from "../sandboxes/import.ts";
-import { diskShortage } from "../sandboxes/limits.ts";
+import { roomToRewrite } from "../sandboxes/limits.ts";
 import { takeLease } from "../sandboxes/nodes.ts";
 import { Queues } from "../sandboxes/queues.ts";
 import { endSession } from "../sandboxes/sessions.ts";
@@ -70,7 +70,7 @@ export async function openCore(options: OpenOptions): Promise<{ core: Core; asse
     ...{ settings, log, clock, stopping, store, states, signals },
     node: { ...host, id: nodeId, epoch: 0, vmRoot: join(home, "vms"), serving: false, draining: false },
     boot: (assets ? await installBoot(home, assets) : keptBoot(home)) as Core["boot"],
-    compactor: new Compactor(states, log, (bytes) => !diskShortage(core, bytes)),
+    compactor: new Compactor(states, log, (bytes) => roomToRewrite(core, bytes)),
     spares: new Spares(join(home, "vms")),
     queues: new Queues(),
     activities: new Activities(() => clock.now()),

@@ -15,7 +15,7 @@ import type { Running } from "./capture.ts";
 import type { Core } from "./core.ts";
 import { release } from "./end.ts";
 import { msSince } from "./events.ts";
-import { diskShortage } from "./limits.ts";
+import { roomToRewrite } from "./limits.ts";
 import { findOrigin, type Origin } from "./origins.ts";
 import { putOwnState } from "./own-state.ts";
 import { change } from "./records.ts";
@@ -121,9 +121,10 @@ export async function createMany(
       try {
         let state = await origin.prepare();
         // Pages in a memory file are shared by all who map it; those of a delta are copied into each.
-        const folding =
-          count > 1 && worthFolding(state.memory, count) && !diskShortage(core, foldedBytes(state.memory));
-        if (folding) state = await fold(core.states, lease, state);
+        if (count > 1 && worthFolding(state.memory, count)) {
+          using room = roomToRewrite(core, foldedBytes(state.memory));
+          if (room) state = await fold(core.states, lease, state);
+        }
         state = { ...state, disks: [...state.disks, ...disks] };
         const limit = pLimit(2 * availableParallelism());
         const startOne = async ({ id, volumes, parentId }: SandboxRow): Promise<void> => {

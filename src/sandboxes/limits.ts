@@ -130,3 +130,13 @@ export function diskShortage(core: Core, more: number): TorporError | undefined 
   const detail = `${have} MiB are free, and saving the running sandboxes with TORPOR_MIN_FREE_DISK_MIB to spare needs ${need}`;
   return exceeded("The node's", "free disk", detail);
 }
+
+const rewriting = new WeakMap<Core, number>();
+
+/** Room for a new copy of saved files, beside the others that are being written. None if the disk's reserve would be used. */
+export function roomToRewrite(core: Core, bytes: number): Disposable | undefined {
+  const add = (more: number): void => void rewriting.set(core, (rewriting.get(core) ?? 0) + more);
+  if (diskShortage(core, (rewriting.get(core) ?? 0) + bytes)) return undefined;
+  add(bytes);
+  return { [Symbol.dispose]: () => add(-bytes) };
+}

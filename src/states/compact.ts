@@ -6,7 +6,16 @@ import { mergeLayers } from "../vm/qemu-img.ts";
 import type { Lease } from "./collector.ts";
 import { NO_PAGES } from "./delta-file.ts";
 import { verifyState } from "./load.ts";
-import { type Blob, type Disk, filesOnly, type Loadable, type Manifest, type Memory, totalBytes } from "./manifest.ts";
+import {
+  type Blob,
+  type Disk,
+  filesOnly,
+  isLoadable,
+  type Loadable,
+  type Manifest,
+  type Memory,
+  totalBytes,
+} from "./manifest.ts";
 import { allDone, finishDelta, writeMemoryFile } from "./save.ts";
 import type { RewriteOptions, States } from "./states.ts";
 
@@ -92,18 +101,21 @@ function needsWork({ memory, disks }: Manifest): boolean {
   return (memory !== null && worthFolding(memory)) || disks.some(({ layers }) => layersToMerge(layers).length > 0);
 }
 
+/** Gives nothing if the disk has no room. */
+type TakeRoom = (bytes: number) => Disposable | undefined;
+
 /** Works on a few states at a time. A failure or a lack of room leaves the state as it was, to be tried after its next save. */
 export class Compactor {
   readonly #states: States;
   readonly #log: Logger;
-  readonly #hasRoom: (bytes: number) => boolean;
+  readonly #takeRoom: TakeRoom;
   /** By top layer. A volume and its writer name the same ones, and one merge serves both. */
   readonly #merging = new Map<string, Promise<void>>();
   readonly #waiting = new Set<string>();
   readonly #working = new Map<string, Promise<void>>();
 
-  constructor(states: States, log: Logger, hasRoom: (bytes: number) => boolean) {
-    this.#hasRoom = hasRoom;
+  constructor(states: States, log: Logger, takeRoom: TakeRoom) {
+    this.#takeRoom = takeRoom;
     this.#states = states;
     this.#log = log;
   }
@@ -139,17 +151,26 @@ export class Compactor {
 
   async #compact(holder: string): Promise<void> {
     using lease = this.#states.lease();
-    const state = await lease.read(holder);
-    for (const disk of state?.disks ?? []) {
-      const run = layersToMerge(disk.layers);
-      const top = run.at(-1)?.id;
-      if (!top || !this.#hasRoom(totalBytes(run))) continue;
-      const merging =
-        this.#merging.get(top) ?? merge(this.#states, lease, disk, run).finally(() => this.#merging.delete(top));
-      this.#merging.set(top, merging);
-      await merging;
+    let state = await lease.read(holder);
+    // Read again after each, since another holder's merge may have served this one meanwhile.
+    for (let i = 0, disk = state?.disks[0]; disk; disk = state?.disks[++i]) {
+      await this.#mergeWhatFits(lease, disk);
+      state = await lease.read(holder);
     }
-    if (state?.memory && worthFolding(state.memory) && this.#hasRoom(foldedBytes(state.memory)))
-      await fold(this.#states, lease, { ...state, memory: state.memory }, { copying: true });
+    if (!state || !isLoadable(state) || !worthFolding(state.memory)) return;
+    using room = this.#takeRoom(foldedBytes(state.memory));
+    if (room) await fold(this.#states, lease, state, { copying: true });
+  }
+
+  async #mergeWhatFits(lease: Lease, disk: Disk): Promise<void> {
+    const top = disk.layers.at(-1)?.id ?? "";
+    if (this.#merging.has(top)) return this.#merging.get(top);
+    for (let run = layersToMerge(disk.layers); run.length >= MERGE_FROM_LAYERS; run = run.slice(1)) {
+      using room = this.#takeRoom(totalBytes(run));
+      if (!room) continue;
+      const merging = merge(this.#states, lease, disk, run).finally(() => this.#merging.delete(top));
+      this.#merging.set(top, merging);
+      return await merging;
+    }
   }
 }
