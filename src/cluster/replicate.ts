@@ -12,6 +12,7 @@ import { copiesOf, NOT_COPIED, pack, whollyCopied } from "../states/copies.ts";
 import { type Blob, blobsOf } from "../states/manifest.ts";
 import { allDone } from "../states/save.ts";
 import { putValue, readValue } from "../store/store.ts";
+import { GIB } from "../units.ts";
 import type { Bucket } from "./bucket.ts";
 
 const BATCH = 200;
@@ -148,13 +149,15 @@ export async function evictCold(core: Core, bucket: Bucket): Promise<void> {
   const { blobs, collector } = core.states;
   const { evictAfterSecs } = core.settings;
   if (evictAfterSecs === 0) return;
+  // They hold links to files that could go.
+  if (diskShortage(core, GIB)) await core.spares.clear();
   // Loading a state links its files, which is what moves their change time.
   const files = (await readdir(blobs.directory)).flatMap((id) => {
     const stat = statSync(blobs.path(id), { throwIfNoEntry: false });
     return stat?.nlink === 1 ? [{ id, usedAt: stat.ctimeMs }] : [];
   });
   for (const { id, usedAt } of files.sort((a, b) => a.usedAt - b.usedAt)) {
-    if (Date.now() - usedAt < evictAfterSecs * 1000 && !diskShortage(core, 2 ** 30)) return;
+    if (Date.now() - usedAt < evictAfterSecs * 1000 && !diskShortage(core, GIB)) return;
     const needed = await core.store.db
       .selectFrom("blobRefs")
       .innerJoin("sandboxes", "sandboxes.id", "blobRefs.holder")

@@ -63,10 +63,14 @@ export class Spares {
     }
   }
 
-  async close(): Promise<void> {
-    this.#closed = true;
+  async clear(): Promise<void> {
     for (const spare of this.#spares) this.#end(spare);
     await Promise.all(this.#ending);
+  }
+
+  async close(): Promise<void> {
+    this.#closed = true;
+    await this.clear();
   }
 
   #forget(spare: Spare): void {
