@@ -1,4 +1,5 @@
 /** `torpor bench`: Torpor beside ordinary QEMU save and restore, in the same run. */
+
 import { mkdtempSync, readdirSync, rmSync } from "node:fs";
 import { constants, cpus, totalmem } from "node:os";
 import { join } from "node:path";
@@ -11,6 +12,7 @@ import { run } from "../programs.ts";
 import { Torpor } from "../sdk/index.ts";
 import { readSetting } from "../settings.ts";
 import { ensureAssets } from "../setup/assets.ts";
+import { GIB } from "../units.ts";
 import { ARCHES, hostArch } from "../vm/arch.ts";
 import { VmDirectory } from "../vm/directory.ts";
 import { processorOf } from "../vm/machine.ts";
@@ -85,7 +87,7 @@ export async function runBench({ cases, runs, json }: BenchOptions): Promise<voi
   await withBench(runs, async (bench) => {
     const qemu = String(await run(ARCHES[bench.host.arch].qemu, ["--version"])).split(" ")[3];
     const accel = bench.host.accel === "kvm" ? "KVM" : "software emulation";
-    const machine = `${cpus().length} cores of ${cpus()[0]?.model}, ${Math.round(totalmem() / 2 ** 30)} GiB, QEMU ${qemu}, ${accel}`;
+    const machine = `${cpus().length} cores of ${cpus()[0]?.model}, ${Math.round(totalmem() / GIB)} GiB, QEMU ${qemu}, ${accel}`;
     const rows: Row[] = [];
     for (const [name, measure] of Object.entries(CASES)) {
       if (!asked.includes(name) && !asked.includes("all")) continue;

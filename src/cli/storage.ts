@@ -1,7 +1,9 @@
 /** `torpor image` and `torpor volume`. */
+
 import { createReadStream, existsSync, readFileSync, statSync } from "node:fs";
 import type { Command, OptionValues } from "commander";
 import type { ImportOptions } from "../sdk/index.ts";
+import { GIB } from "../units.ts";
 import { collectionCommands, connect, examples, subcommand } from "./client.ts";
 import { harmless, printRecord, relative, size, statusLine } from "./print.ts";
 import * as value from "./values.ts";
@@ -94,7 +96,7 @@ export function volumeCommands(program: Command): void {
   collectionCommands(volume, "volume", (torpor) => torpor.volumes, "Delete a volume that no sandbox has", {
     ID: (item) => item.id,
     NAME: (item) => item.name,
-    SIZE: (item) => size(item.sizeGiB * 2 ** 30),
+    SIZE: (item) => size(item.sizeGiB * GIB),
     STORED: (item) => size(item.storedBytes),
     CREATED: (item) => relative(item.createdAt),
     "MOUNTED BY": (item) => item.mounts.map(({ sandboxId, readOnly }) => sandboxId + (readOnly ? ":ro" : "")).join(" "),

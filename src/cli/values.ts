@@ -1,7 +1,7 @@
 /** Parsers for the values of flags. Commander puts the flag's name in front of what they throw. */
 import { InvalidArgumentError } from "commander";
 import { messageOf } from "../errors.ts";
-import { MIB, parseDuration, parseSize } from "../units.ts";
+import { GIB, MIB, parseDuration, parseSize } from "../units.ts";
 
 const NONE = /^\s*(none|never|off|unlimited)\s*$/i;
 
@@ -51,7 +51,7 @@ function wholeUnits(typed: string, unitBytes: number, unit: string): number {
 
 export const bytes = (typed: string): number => wholeUnits(typed, 1, "bytes");
 export const mebibytes = (typed: string): number => wholeUnits(typed, MIB, "MiB");
-export const gibibytes = (typed: string): number => wholeUnits(typed, 2 ** 30, "GiB");
+export const gibibytes = (typed: string): number => wholeUnits(typed, GIB, "GiB");
 
 /** A date or time, which the daemon checks, or a duration before (-1) or after (1) now. */
 export function moment(direction: 1 | -1): (typed: string) => string {

@@ -3,6 +3,7 @@
 import { hash, randomBytes } from "node:crypto";
 import { posix } from "node:path";
 import { newId } from "../ids.ts";
+import { GIB } from "../units.ts";
 import type { Accel } from "../vm/arch.ts";
 import { type Batch, ints, longs, Out, type Step } from "./batch.ts";
 import type { Guest } from "./guest.ts";
@@ -33,7 +34,7 @@ const RNDADDENTROPY = 0x40085203;
 const RNDRESEEDCRNG = 0x5207;
 const EXT4_IOC_RESIZE_FS = 0x40086610;
 const SIOCSIFFLAGS = 0x8914;
-const BLOCKS_PER_GIB = 2 ** 30 / 4096;
+const BLOCKS_PER_GIB = GIB / 4096;
 const OPTIONAL = { optional: true };
 const URGENT = { urgent: true };
 

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { TorporError } from "../../errors.ts";
-import { MIB } from "../../units.ts";
+import { GIB, MIB } from "../../units.ts";
 import { runJailed, type Workspace } from "./jail.ts";
 
 export const BLOCK_BYTES = 4096;
@@ -12,7 +12,7 @@ export interface Size {
   files: number;
 }
 
-export const IMAGE_LIMITS: Size = { bytes: 32 * 2 ** 30, files: 2_000_000 };
+export const IMAGE_LIMITS: Size = { bytes: 32 * GIB, files: 2_000_000 };
 
 /** A workspace whose steps are held to limits and report how far they are. */
 export interface Conversion extends Workspace {
