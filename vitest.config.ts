@@ -14,6 +14,9 @@ const ALSO_ON_POSTGRES = [
   "volumes",
 ];
 
+/** It runs last and alone, since its VMs would starve another test for longer than that one's time limits. */
+const CROWD = "test/crowd.test.ts";
+
 const TIMEOUT_MS = 240_000 * Number(process.env.TEST_SLOWNESS ?? 1);
 
 export default defineConfig({
@@ -23,7 +26,8 @@ export default defineConfig({
     hookTimeout: TIMEOUT_MS,
     maxWorkers: 2,
     projects: [
-      { extends: true, test: { name: "sqlite", include: ["src/**/*.test.ts", "test/**/*.test.ts"] } },
+      { extends: true, test: { name: "sqlite", include: ["src/**/*.test.ts", "test/**/*.test.ts"], exclude: [CROWD] } },
+      { extends: true, test: { name: "crowd", include: [CROWD], sequence: { groupOrder: 1 } } },
       {
         extends: true,
         test: {

@@ -4,18 +4,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { expect, test } from "vitest";
 import { Process } from "../src/vm/processes.ts";
 import { until } from "./support/api.ts";
-import {
-  DROP_CACHES,
-  fillMemory,
-  gather,
-  idsOf,
-  MANY_ROUNDS,
-  ROOT,
-  range,
-  refused,
-  startMemory,
-  textOf,
-} from "./support/checks.ts";
+import { DROP_CACHES, gather, ROOT, range, refused, startMemory, textOf } from "./support/checks.ts";
 import { useDaemon } from "./support/suite.ts";
 
 const daemon = useDaemon();
@@ -159,21 +148,4 @@ test("the parent's stream misses nothing while it is forked", async () => {
     .trim()
     .split("\n");
   expect([lines, (await events).at(-1).type]).toEqual([range(lines.length).map(String), "exit"]);
-});
-
-test("100 forks at once all answer, and share the parent's memory", MANY_ROUNDS, async () => {
-  const parent = await daemon.create({ labels: { crowd: "" } });
-  const memory = await startMemory(daemon, parent);
-  const filled = await fillMemory(daemon, parent, 8);
-  await memory("parent");
-  const forks = await fork(parent, { count: 100 });
-  expect(await idsOf(daemon, "sandboxes?label=crowd&status=running&limit=1000")).toHaveLength(101);
-  expect((await Promise.all(forks.map(identityOf))).map(({ id }) => id)).toEqual(forks);
-  expect([await memory("fork", forks[0]), await daemon.sh(forks[99], filled.check)]).toEqual([
-    "parent fork",
-    filled.sum,
-  ]);
-  const memories = forks.map((id) => daemon.stateOf(id).memory);
-  expect(new Set(memories.map(({ base }) => base.id)).size).toBe(1);
-  expect(memories[0].delta.size).toBeLessThan(2 ** 20);
 });

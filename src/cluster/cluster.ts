@@ -97,6 +97,8 @@ export async function startCluster(core: Core, adminKey: string): Promise<Cluste
   const { databaseUrl, s3Url, apiKey } = core.settings;
   const closing = new AbortController();
   const { signal } = closing;
+  // First, since the lease has been running down since the database was opened.
+  const lease = databaseUrl ? keepLease(core, signal) : undefined;
   const bucket = s3Url ? new (await import("./bucket.ts")).Bucket(s3Url) : undefined;
   const link = databaseUrl
     ? new Link(await sharedValue(core.store, "linkSecret", () => randomBytes(32).toString("hex")))
@@ -120,7 +122,6 @@ export async function startCluster(core: Core, adminKey: string): Promise<Cluste
     (link || bucket) && loop(core, "upkeep", signal, upkeep, () => sleep(UPKEEP_MS, undefined, { signal })),
     bucket && keepCopying(core, bucket, signal),
   ];
-  const lease = link && keepLease(core, signal);
 
   return {
     link,

@@ -83,10 +83,9 @@ export async function describeNode(core: Core): Promise<Node> {
   return node;
 }
 
-/** One that has a time to wake keeps it. */
 function isAtWork(core: Core, { row }: Live): boolean {
   const reasons = core.activities.peek(row.id)?.reasons(core.clock.now(), heldUntil(row)) ?? [];
-  return row.wakeAt === null && (row.autoSuspendSecs === 0 || reasons.some((reason) => reason !== "traffic"));
+  return row.autoSuspendSecs === 0 || reasons.some((reason) => reason !== "traffic");
 }
 
 /** Suspends every sandbox on this node and finishes its copies. It starts no more until `draining` is cleared. */
@@ -102,10 +101,10 @@ export async function drain(core: Core): Promise<void> {
   const suspend = (id: string): Promise<void> =>
     core.queues.run(id, async () => {
       const live = core.live.get(id);
-      // Nobody may be going to call one that was at work, so it wakes as soon as a node can have it.
       if (!live?.vm) return;
-      const wake = isAtWork(core, live) ? { wakeAt: core.clock.now() } : {};
-      await pauseNow(core, id, { by: "drain", patch: () => wake });
+      // Nobody may be going to call one that was at work, so it wakes as soon as a node can have it, unless it has a time.
+      const wake = isAtWork(core, live) ? core.clock.now() : null;
+      await pauseNow(core, id, { by: "drain", patch: ({ wakeAt }) => ({ wakeAt: wakeAt ?? wake }) });
     });
   await allDone((await active.execute()).map(({ id }) => limit(suspend, id)));
   await core.finishCopies();
