@@ -2,6 +2,10 @@
 export class Queues {
   readonly #tails = new Map<string, Promise<void>>();
 
+  get idle(): boolean {
+    return this.#tails.size === 0;
+  }
+
   busy(key: string): boolean {
     return this.#tails.has(key);
   }

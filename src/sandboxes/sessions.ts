@@ -1,6 +1,7 @@
 /** Keeps `core.live` in step with VMs as they come and go. */
 
 import { setImmediate as nextTurn } from "node:timers/promises";
+import { settlesWithin } from "../deadline.ts";
 import { TorporError } from "../errors.ts";
 import { Guest, type GuestDefaults } from "../guest/guest.ts";
 import { rehearseSync, thaw } from "../guest/system.ts";
@@ -14,6 +15,7 @@ import { readLoadedState } from "./own-state.ts";
 import { readRow } from "./records.ts";
 
 const REHEARSE_AFTER_MS = 50;
+const LONGEST_REHEARSAL_MS = 200;
 /**
  * Starting a process takes the event loop a few milliseconds, so a spare waits until the answer has gone out. After a
  * load it lets the first request by too, or if no other sandbox is likely to want it, the first work.
@@ -50,9 +52,10 @@ function workAhead(core: Core, live: Live, vm: Vm, state: Loadable): void {
   if (machine.accel === "tcg") ifStillRunning(REHEARSE_AFTER_MS, () => rehearseIfIdle(core, live));
 }
 
-function rehearseIfIdle(core: Core, live: Live): void {
-  const inUse = core.queues.busy(live.row.id) || core.activities.peek(live.row.id)?.holds.size;
-  if (!inUse) rehearseSync(live.guest).catch(() => {});
+/** One at a time, and only while the daemon has no other work, so that a crowd's rehearsals do not slow its start. */
+function rehearseIfIdle(core: Core, { row, guest }: Live): void {
+  if (!core.queues.idle || core.activities.peek(row.id)?.holds.size) return;
+  core.queues.run("rehearsal", () => settlesWithin(LONGEST_REHEARSAL_MS, rehearseSync(guest))).catch(() => {});
 }
 
 function prepareSpare(core: Core, state: Loadable): void {

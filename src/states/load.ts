@@ -1,8 +1,8 @@
 /** Turns a saved state into a running VM. */
 
 import { MIB } from "../units.ts";
-import { delayFirstTick } from "../vm/late-tick.ts";
 import type { Spares } from "../vm/spares.ts";
+import { delayFirstTick, stopUnusedTimer } from "../vm/timers.ts";
 import type { Vm, VmSpec } from "../vm/vm.ts";
 import { blobsOf, type Loadable, type Manifest, type Memory } from "./manifest.ts";
 import { allDone, mappedMemory } from "./save.ts";
@@ -55,6 +55,7 @@ export async function loadVm(states: States, spares: Spares, state: Loadable): P
       attachDisks(states, vm, state),
       verifyState(states, state),
     ]);
+    stopUnusedTimer(devices);
     if (memory.machine.accel === "tcg") delayFirstTick(devices);
     await vm.load(devices);
     return vm;
