@@ -1,3 +1,4 @@
+import { readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { expect, test } from "vitest";
 import { until } from "./support/api.ts";
@@ -44,4 +45,16 @@ test.concurrent("a command's timeout does not count the time that it was paused"
   await daemon.resume(id);
   expect((await daemon.post(`sandboxes/${id}/commands/${command.id}/wait`)).timedOut).toBe(true);
   expect(Date.now() - began).toBeGreaterThan(PAUSE_MS + 3500);
+});
+
+test("an idle guest's QEMU is not woken by a timer that the guest no longer uses, and the guest keeps time", async () => {
+  const id = await daemon.create();
+  const wakeUps = () => Number(readFileSync(`/proc/${daemon.pidOf(id)}/schedstat`, "utf8").split(" ")[2]);
+  await until(async () => {
+    const before = wakeUps();
+    await sleep(1000);
+    return wakeUps() - before < 25;
+  }, 20_000);
+  const [start, end] = (await daemon.sh(id, "echo $EPOCHREALTIME; sleep 1; echo $EPOCHREALTIME")).split("\n");
+  expect(end - start).toBeGreaterThan(0.9);
 });

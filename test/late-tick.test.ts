@@ -1,5 +1,3 @@
-import { readFileSync } from "node:fs";
-import { setTimeout as sleep } from "node:timers/promises";
 import { expect, test } from "vitest";
 import { readDeltaTail } from "../src/states/delta-file.ts";
 import { delayFirstTick } from "../src/vm/timers.ts";
@@ -26,15 +24,3 @@ test.runIf(process.arch === "x64")(
     expect(delayed.fill(0, end - 8, end).equals(saved.fill(0, end - 8, end))).toBe(true);
   },
 );
-
-test("an idle guest's QEMU is not woken by a timer that the guest no longer uses, and the guest keeps time", async () => {
-  const id = await daemon.create();
-  const wakeUps = () => Number(readFileSync(`/proc/${daemon.pidOf(id)}/schedstat`, "utf8").split(" ")[2]);
-  await until(async () => {
-    const before = wakeUps();
-    await sleep(1000);
-    return wakeUps() - before < 25;
-  }, 20_000);
-  const [start, end] = (await daemon.sh(id, "echo $EPOCHREALTIME; sleep 1; echo $EPOCHREALTIME")).split("\n");
-  expect(end - start).toBeGreaterThan(0.9);
-});
