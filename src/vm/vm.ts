@@ -254,7 +254,7 @@ async function dial(directory: VmDirectory, qemu: Process, name: string): Promis
     try {
       return await directory.connect(name);
     } catch (cause) {
-      if (!qemu.alive || performance.now() > deadline) throw new Error("it ended or hung", { cause });
+      if (!qemu.alive || performance.now() > deadline) throw new Error("QEMU ended or hung as it started", { cause });
     }
   }
 }
