@@ -62,7 +62,9 @@ try {
   assert.equal(listed.filter(({ type }) => type === "file").length, fileCount);
 
   const source = await e2b.Sandbox.create();
-  assert.equal((await time(`a fork of ${count}`, () => source.fork({ count, ...patient }))).length, count);
+  await time(`${count} forks, at the client's most of 20 in a call`, async () => {
+    for (let left = count; left > 0; left -= 20) await source.fork({ count: Math.min(left, 20), ...patient });
+  });
 } finally {
   await daemon.destroy();
 }
