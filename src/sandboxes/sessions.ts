@@ -58,7 +58,7 @@ function rehearseIfIdle(core: Core, { row, guest }: Live): void {
   core.queues.run("rehearsal", () => settlesWithin(LONGEST_REHEARSAL_MS, rehearseSync(guest))).catch(() => {});
 }
 
-function prepareSpare(core: Core, state: Loadable): void {
+export function prepareSpare(core: Core, state: Loadable): void {
   core.spares.prepare(specOf(core.states, state));
 }
 

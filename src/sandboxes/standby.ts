@@ -7,13 +7,14 @@ import { LRUCache } from "lru-cache";
 import { settlesWithin } from "../deadline.ts";
 import { Guest } from "../guest/guest.ts";
 import { rehearseThaw } from "../guest/system.ts";
-import { loadVm, specOf, verifyState } from "../states/load.ts";
+import { loadVm, verifyState } from "../states/load.ts";
 import { blobsOf, type Loadable, ownBytes } from "../states/manifest.ts";
 import { MIB } from "../units.ts";
 import { UNUSED_MS } from "../vm/spares.ts";
 import type { Vm } from "../vm/vm.ts";
 import type { Running } from "./capture.ts";
 import type { Core } from "./core.ts";
+import { prepareSpare } from "./sessions.ts";
 
 /** A guest gets no more time than these two before it is anyone's sandbox. */
 const REHEARSAL_MS = 5000;
@@ -51,7 +52,7 @@ export function prepareStandby(core: Core, state: Loadable): void {
     // After the answer to the create that used the last one has gone out.
     await sleep(1);
     const vm = await loadVm(core.states, core.spares, state);
-    core.spares.prepare(specOf(core.states, state));
+    prepareSpare(core, state);
     try {
       const guest = new Guest(memory.machine, state.defaults);
       guest.channel.open(await vm.connectChannel(), { midFrame: false });

@@ -23,7 +23,6 @@ import {
 const PATH_BYTES = 4096;
 /** At most 682 entries, whose statuses fit in one batch and one packet. */
 const LISTING_BYTES = 16 * 1024;
-const O_PATH = 0o10000000;
 const ENOSPC = -28;
 const OPEN = { read: 1, write: 2, append: 4, create: 8, truncate: 16, exclusive: 32 };
 
@@ -158,7 +157,7 @@ async function readLink(request: Request): Promise<Result> {
 
 async function canonical(files: Files, path: Buffer): Promise<Buffer> {
   const what = `find ${path}`;
-  const { result: fd } = await files.run(what, (batch) => batch.open(path, O_PATH, { fd: "session" }));
+  const { result: fd } = await files.run(what, (batch) => batch.open(path, O.PATH, { fd: "session" }));
   try {
     return (await files.guest.run(what, (batch) => linkTarget(batch, `/proc/self/fd/${fd}`))).output;
   } finally {
