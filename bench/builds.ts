@@ -70,6 +70,7 @@ try {
   await add("A reply from a running server", 11, [() => ask(toward(url, "/made"))]);
   await add("Create a ready image, open its port and get a reply", 5, [serve]);
   await add("The same, 2 s after the last create", 5, [serve], 2000);
+  await add("The same, 5 s after the last create", 5, [serve], 5000);
 
   const create = () => daemon.create({ image: "code-interpreter" });
   const cell = (id: string) => daemon.post(`sandboxes/${id}/code`, { code: "import pandas; 6 * 7" });

@@ -31,6 +31,15 @@ export class Ledger {
     await tx.insertInto("ledger").values(stretch).execute();
   }
 
+  /** For a use that has just ended, and that went on beside the sandbox's own. */
+  async billPast(tx: Tx, now: number, ms: number, use: Use): Promise<void> {
+    const stretch = { subjectId: `${use.sandboxId}:${now}`, startedAt: now - ms, endedAt: now };
+    await tx
+      .insertInto("ledger")
+      .values({ ...NOTHING, ...use, ...this.#rates, ...stretch })
+      .execute();
+  }
+
   /** Starts billing those of the files that are not billed yet. A file is billed once, however many states have it. */
   async billFiles(
     tx: Tx,

@@ -57,6 +57,7 @@ async function finish(
     if (isRunnable(state)) state = await engine.shareAmong(pins, state, Number.POSITIVE_INFINITY);
   }
   builder.place = undefined;
+  const readiedBy = !same && start && ready ? workplace.sandbox?.id : undefined;
   await workplace[Symbol.asyncDispose]();
   log.say(same ? `The image ${name} is up to date.` : `Saved the image ${name}.`);
   const imageNamed = (each: string) => ({
@@ -67,12 +68,14 @@ async function finish(
       egress: {},
       volumes: [],
       start,
+      ready: start ? ready : undefined,
     }),
     ...(same && { sizeBytes: before?.sizeBytes ?? 0 }),
   });
   const images = [...(same ? [] : [name]), ...aliases].map(imageNamed);
   return {
     imageId: (same ? before : images[0])?.id ?? null,
+    readiedBy,
     async store(tx: Tx): Promise<void> {
       for (const image of images) await replaceImage(engine, tx, image, state);
     },
@@ -87,11 +90,17 @@ export async function runJob(parts: JobParts, job: Job, uploads: ReadonlyMap<str
   await using workplace = new Workplace(parts, job);
   const builder = new Builder(parts, job, pins, workplace, uploads);
   try {
-    const { imageId, store: storeImages } = await finish(parts, job, pins, builder, workplace, await builder.build());
+    const {
+      imageId,
+      readiedBy,
+      store: storeImages,
+    } = await finish(parts, job, pins, builder, workplace, await builder.build());
     await log.save();
     await store.write(
       async (tx) => (await endBuild(tx, id, { status: "READY", imageId, endedAt: clock.now() })) && storeImages(tx),
     );
+    // It fails if the image has gone already, and the build is over either way.
+    if (imageId && readiedBy) await sandboxes.expectCreates(job.order.actor, imageId, readiedBy).catch(() => {});
   } catch (thrown) {
     const [error, { place }, { sandbox }] = [signal.aborted ? signal.reason : thrown, builder, workplace];
     if (!(error instanceof TorporError)) parts.log.warn({ err: error, build: id }, "build failed");

@@ -2,9 +2,11 @@
  * All that the rest of Torpor knows of virtual machines: how to start one from a saved state, and how to save one.
  * qemu-engine.ts is the real engine. The tests of the lifecycle's rules have another, which has no VMs.
  */
+
 import type { Guest, GuestDefaults } from "../guest/guest.ts";
 import type { Identity, Mount } from "../guest/system.ts";
 import type { Countdown, FrozenTimers, GuestTimers } from "../guest/timers.ts";
+import type { CommandLine } from "../schema/commands.ts";
 import type { Tx } from "../store/store.ts";
 import type { Host, Runnable, SavedState, StatePins, States } from "./state.ts";
 
@@ -176,7 +178,7 @@ export interface Engine {
   /** The same state, in the form in which that many VMs share most of it. Throws if the disk has no room for that. */
   shareAmong(pins: StatePins, state: Runnable, count: number): Promise<Runnable>;
   /** Says that more new machines may be made from this state, which must be pinned. */
-  expectCopies(state: Runnable, source: Pick<TemplateSource, "builtIn">): void;
+  expectCopies(state: Runnable, warmUp?: WarmUp): void;
 
   /** A state that carries on as this one would, in as few bytes as can be had. The caller stores it. */
   shrink(pins: StatePins, state: SavedState, options: ShrinkOptions): Promise<SavedState>;
@@ -200,6 +202,13 @@ export interface Engine {
   /** Leaves a trace that the VMs are still running, for `Leftovers.lastSeenAt`. */
   markAlive(): Promise<void>;
   close(): Promise<void>;
+}
+
+/** What a waiting copy of an image runs before it is anyone's sandbox, since a new VM is slow at all that it does for the first time. */
+export interface WarmUp {
+  command: CommandLine;
+  /** Needed if any of what runs is an account's. It is told for how long that ran. */
+  bill?(ms: number): void;
 }
 
 export interface TemplateSource {

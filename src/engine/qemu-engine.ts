@@ -126,7 +126,7 @@ export function openQemuEngine(options: EngineOptions): Engine {
     templateOf: (pins, image, hardware) => templates.ofImage(pins, image, hardware),
     dropTemplates: (tx, imageId) => templates.drop(tx, imageId),
     shareAmong: async (pins, state, count) => (worthFolding(state.memory, count) ? fold(storage, pins, state) : state),
-    expectCopies: (state, source) => standbys.prepare(state, source),
+    expectCopies: (state, warmUp) => standbys.prepare(state, warmUp),
     async importDisk(pins, path, how, defaults) {
       const layer = await importLayer(storage, pins, path, how);
       const sizeGiB = Math.ceil((await virtualBytes(storage.blobs.path(layer))) / GIB);

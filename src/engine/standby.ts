@@ -1,17 +1,20 @@
 /**
  * A standby is a state that is already loaded and stopped, waiting to become the next sandbox that is made from it. A
- * create or a fork then costs only its identity. Nothing of an account's runs in it: its processes stay frozen.
+ * create or a fork then costs only its identity. Its processes stay frozen, except during a warm-up, and it has no network.
  */
+
 import { setTimeout as sleep } from "node:timers/promises";
 import { LRUCache } from "lru-cache";
 import { control } from "../guest/command-wire.ts";
 import { signalCommand, startCommand } from "../guest/commands.ts";
 import type { Guest } from "../guest/guest.ts";
 import { waitForExit } from "../guest/output.ts";
-import { rehearseThaw, thaw } from "../guest/system.ts";
+import { freezeProcesses, rehearseThaw, thaw } from "../guest/system.ts";
 import { hasIdleCore } from "../host/cpu.ts";
+import type { CommandLine } from "../schema/commands.ts";
 import { MIB } from "../schema/units.ts";
 import type { Running } from "./capture.ts";
+import type { WarmUp } from "./engine.ts";
 import { load, specOf, verifyState } from "./load.ts";
 import type { Qemu } from "./qemu/qemu.ts";
 import { type Spares, UNUSED_MS } from "./qemu/spares.ts";
@@ -21,12 +24,13 @@ import type { Storage } from "./storage.ts";
 
 /** Each step gets no longer than this before the guest is anyone's sandbox. */
 const STEP_MS = 10_000;
-/** Under emulation, its first timer ticks are slow. */
-const FIRST_TICKS_MS = 100;
+/** Under emulation, its first timer ticks are slow, so it runs at least this long. */
+const LOOK_MS = 100;
 /** A standby holds its deltas in memory. */
 const MAX_DELTA_BYTES = 32 * MIB;
-/** A new VM is slow at all that it does for the first time, so these are done before anybody waits for them. */
-const USUAL_PROGRAMS = "ls -l / | cat; python3 -V; python3 -c 'import json'; git --version; sh -c env";
+/** It counts against no account, so one whose processes have taken more than this is not kept. */
+const MAX_PRIVATE_BYTES = 256 * MIB;
+const MAX_LOOKS = 50;
 
 interface Standby {
   guest: Guest;
@@ -42,13 +46,36 @@ function keyOf(state: Runnable): string {
     .join();
 }
 
-async function runUsualPrograms(guest: Guest, wanted: AbortSignal): Promise<void> {
+async function runThawed(guest: Guest, command: CommandLine, wanted: AbortSignal): Promise<void> {
   await thaw(guest);
-  const { id } = await startCommand(guest, { command: USUAL_PROGRAMS, timeoutSecs: STEP_MS / 1000 });
+  const { id } = await startCommand(guest, { command, timeoutSecs: STEP_MS / 1000, foreground: true });
   await waitForExit(guest, id, wanted).catch(() =>
     signalCommand(guest, id, "SIGKILL").then(() => waitForExit(guest, id)),
   );
-  await control(guest, id, "release");
+  await Promise.all([control(guest, id, "release"), freezeProcesses(guest)]);
+}
+
+/** A warm-up that is billed has as much right to a core as a sandbox has. Any other waits for an idle one. */
+async function waitForTurn(warmUp: WarmUp | undefined, wanted: AbortSignal): Promise<WarmUp | undefined> {
+  for (let looks = 0; looks < MAX_LOOKS; looks++) {
+    await sleep(LOOK_MS, undefined, { signal: wanted, ref: false }).catch(() => {});
+    if (!warmUp || wanted.aborted) break;
+    if (warmUp.bill || hasIdleCore()) return warmUp;
+  }
+  return undefined;
+}
+
+async function getReady({ qemu, guest }: Running, planned: WarmUp | undefined, wanted: AbortSignal): Promise<void> {
+  const warmUp = await waitForTurn(planned, wanted);
+  if (warmUp) {
+    const began = performance.now();
+    await answerOf(qemu, runThawed(guest, warmUp.command, wanted), 2 * STEP_MS).finally(() =>
+      warmUp.bill?.(performance.now() - began),
+    );
+  }
+  if (wanted.aborted) return;
+  await qemu.stop();
+  if (qemu.process.privateBytes() > MAX_PRIVATE_BYTES) throw new Error("the standby has grown too large");
 }
 
 export class Standbys {
@@ -63,14 +90,14 @@ export class Standbys {
   }
 
   /** For a state that has just been copied, and is pinned. An image is there to be used again; any other must be copied twice. */
-  prepare(state: Runnable, { builtIn }: { builtIn: boolean }): void {
+  prepare(state: Runnable, warmUp?: WarmUp): void {
     const { memory } = state;
     const key = keyOf(state);
     if (!memory.clean || memory.mounted !== memory.machine.disks || bytesToLoad(state) > MAX_DELTA_BYTES) return;
-    const wantedAgain = ownBytes(state) === 0 || this.#copiedLately.has(key);
+    const wantedAgain = warmUp || ownBytes(state) === 0 || this.#copiedLately.has(key);
     this.#copiedLately.set(key, true);
     const files = blobsOf(state).map((blob) => this.#storage.blobs.path(blob));
-    if (wantedAgain) this.#spares.keep(key, files, () => this.#load(state, builtIn));
+    if (wantedAgain) this.#spares.keep(key, files, () => this.#load(state, warmUp));
   }
 
   /** It runs, and its session is open. */
@@ -89,7 +116,7 @@ export class Standbys {
     }
   }
 
-  async #load(state: Runnable, builtIn: boolean): Promise<Qemu> {
+  async #load(state: Runnable, warmUp: WarmUp | undefined): Promise<Qemu> {
     using pins = this.#storage.states.pin();
     pins.keep(state);
     // The create that used the last one is answered first.
@@ -100,7 +127,7 @@ export class Standbys {
       const { guest } = await connect(qemu, state);
       await answerOf(qemu, rehearseThaw(guest), STEP_MS);
       const waiting = new AbortController();
-      const quiet = this.#getReady({ qemu, guest }, builtIn, waiting.signal);
+      const quiet = getReady({ qemu, guest }, warmUp, waiting.signal);
       quiet.catch(() => qemu.kill());
       this.#standbys.set(qemu, { guest, waiting, quiet });
       return qemu;
@@ -108,11 +135,5 @@ export class Standbys {
       await qemu.destroy();
       throw error;
     }
-  }
-
-  async #getReady({ qemu, guest }: Running, builtIn: boolean, wanted: AbortSignal): Promise<void> {
-    await sleep(FIRST_TICKS_MS, undefined, { signal: wanted, ref: false }).catch(() => {});
-    if (builtIn && !wanted.aborted && hasIdleCore()) await answerOf(qemu, runUsualPrograms(guest, wanted), 2 * STEP_MS);
-    if (!wanted.aborted) await qemu.stop();
   }
 }

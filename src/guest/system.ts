@@ -142,6 +142,11 @@ export async function thaw(guest: Guest, identity?: Identity, lastly?: (batch: B
   await answered;
 }
 
+/** Stops the guest's processes until `thaw`, and writes nothing out. */
+export async function freezeProcesses(guest: Guest): Promise<void> {
+  await guest.run("freeze the guest", (batch) => batch.write(FD.freezer, "1"));
+}
+
 /** All of a new sandbox's thaw but the thaw itself, so that under emulation its code is already translated. */
 export async function rehearseThaw(guest: Guest): Promise<void> {
   const rehearsal = (batch: Batch): void => {

@@ -1,9 +1,11 @@
 import { setMaxListeners } from "node:events";
 import type { AddressInfo } from "node:net";
 import { pino } from "pino";
+import { ADMIN } from "../accounts/actor.ts";
 import { startCluster } from "../cluster/cluster.ts";
 import { HOST_CLOCK } from "../host/clock.ts";
 import { installBuiltIn } from "../images/built-in.ts";
+import { BASE } from "../images/images.ts";
 import { messageOf, TorporError } from "../schema/errors.ts";
 import { serveHttps } from "../server/https.ts";
 import { buildServer } from "../server/server.ts";
@@ -31,7 +33,7 @@ async function prepareBase({ assets, images, sandboxes, store, log }: OpenNode):
   try {
     if (assets)
       await installBuiltIn(images, "base", { id: assets.baseId, disk: assets.baseDisk, config: assets.baseConfig });
-    await sandboxes.prepareDefault();
+    await sandboxes.expectCreates(ADMIN, BASE);
   } catch (err) {
     // Sandboxes that exist must stay within reach, if only so that deleting some can free a full disk.
     if (!(await store.db.selectFrom("sandboxes").select("id").limit(1).executeTakeFirst())) throw err;

@@ -12,6 +12,7 @@ import type { Settings } from "../settings/settings.ts";
 import type { Tx } from "../store/store.ts";
 import { fromJson, type SandboxRow, toJson } from "../store/tables.ts";
 import { reserveVolumes } from "../volumes/mounts.ts";
+import { type ExpectParts, expectCopies } from "./expect-copies.ts";
 import type { Locked, Uses } from "./locked.ts";
 import type { Origin } from "./origins.ts";
 import { provision } from "./provision.ts";
@@ -78,7 +79,7 @@ export interface Creation {
 
 /** Starts sandboxes whose rows are yet to be inserted. Either all of them come back RUNNING, or none exists. */
 export async function create(
-  parts: Uses & { records: Records },
+  parts: Uses & ExpectParts & { records: Records },
   pins: StatePins,
   all: Locked[],
   { origin, request, cause }: Creation,
@@ -125,7 +126,7 @@ export async function create(
       await admitBytes(tx, first.accountId);
     });
     for (const [sandbox, vm] of vms) sandbox.run(vm, state);
-    engine.expectCopies(state, origin);
+    expectCopies(parts, state, origin, { accountId: first.accountId, sandboxId: first.id });
     return all.map(({ row }) => row);
   } catch (error) {
     for (const vm of vms.values()) vm.destroy();

@@ -13,6 +13,8 @@ import { NO_ENV } from "../store/vault.ts";
 import type { Uses } from "./locked.ts";
 import { runnable } from "./resume.ts";
 
+const USUAL_PROGRAMS = "ls -l / | cat; python3 -V; python3 -c 'import json'; git --version; sh -c env";
+
 type Request = Omit<CreateSandbox, keyof UpdateSandbox>;
 
 export interface Origin {
@@ -22,8 +24,8 @@ export interface Origin {
   isCopy: boolean;
   /** Whether its start command is among those. */
   hasStarted: boolean;
-  /** Whether it is an image that comes with Torpor. */
-  builtIn: boolean;
+  /** What a waiting copy of it may run. It is billed unless the image comes with Torpor. */
+  warmUp?: { command: CommandLine; billed: boolean } | undefined;
   /** May have to build a template first. It has a disk for each inherited volume, and room for those asked for. */
   prepare(): Promise<Runnable>;
 }
@@ -37,7 +39,7 @@ export function copyOf(
   state: SavedState,
 ): Origin {
   const prepare = (): Promise<Runnable> => runnable(parts, pins, state, inherited);
-  return { parentId, inherited, isCopy: true, hasStarted: true, builtIn: false, prepare };
+  return { parentId, inherited, isCopy: true, hasStarted: true, prepare };
 }
 
 /** Files under a fresh kernel. */
@@ -50,7 +52,7 @@ export function startingOn(
   moreDisks = 0,
 ): Origin {
   const prepare = (): Promise<Runnable> => engine.withFreshKernel(pins, files, { ...inherited, moreDisks });
-  return { parentId, inherited, isCopy: false, hasStarted: false, builtIn: false, prepare };
+  return { parentId, inherited, isCopy: false, hasStarted: false, prepare };
 }
 
 /** What the request would change of a machine whose processes carry on. */
@@ -145,10 +147,14 @@ export async function findOrigin(
   // An image that has a start command can make its processes again, so it can start from its files on any machine.
   const startsAnew =
     old.start && old.volumes.length === 0 && (hardwareChange(request, old) || !isDeepStrictEqual(start, old.start));
-  if (image.warm && !startsAnew) return carryingOn(parts, pins, image.id, old, state, request);
+  if (image.warm && !startsAnew) {
+    const warmUp = old.ready ? { command: old.ready, billed: true } : undefined;
+    return { ...carryingOn(parts, pins, image.id, old, state, request), warmUp };
+  }
   const inherited = { ...resized(request, old, diskGiBOf(state)), start };
   const source = { id: image.id, files: rootDiskOf(state), builtIn: image.accountId === null };
   const hardware = { ...inherited, moreDisks: request.volumes?.length ?? 0 };
   const prepare = (): Promise<Runnable> => parts.engine.templateOf(pins, source, hardware);
-  return { parentId: null, inherited, isCopy: false, hasStarted: false, builtIn: source.builtIn, prepare };
+  const warmUp = source.builtIn ? { command: USUAL_PROGRAMS, billed: false } : undefined;
+  return { parentId: null, inherited, isCopy: false, hasStarted: false, warmUp, prepare };
 }

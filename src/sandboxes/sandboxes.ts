@@ -1,5 +1,5 @@
 import { EventEmitter } from "node:events";
-import { type Actor, ADMIN } from "../accounts/actor.ts";
+import type { Actor } from "../accounts/actor.ts";
 import { requireSecrets } from "../accounts/secrets.ts";
 import { Queues } from "../async/queues.ts";
 import type { Ledger } from "../billing/ledger.ts";
@@ -22,6 +22,7 @@ import { findSaved, inheritedFrom, type SavedType } from "../snapshots/snapshots
 import type { Tx } from "../store/store.ts";
 import { fromJson, type SandboxRow, type SavedRow } from "../store/tables.ts";
 import { type CreateOptions, type Creation, create, newRow } from "./create.ts";
+import { expectCopies } from "./expect-copies.ts";
 import { findSandbox } from "./find.ts";
 import { Monitor } from "./idle/monitor.ts";
 import { suspendUnlessUsed } from "./idle/suspend.ts";
@@ -270,11 +271,11 @@ export class Sandboxes extends EventEmitter<Signals> {
     return abandonNode(this.#parts, tx, pins, nodeId);
   }
 
-  /** Makes the first create as quick as any other. */
-  async prepareDefault(): Promise<void> {
+  /** Makes the first create from an image as quick as any other. `sandboxId` pays if that runs an account's code. */
+  async expectCreates(actor: Actor, image: string, sandboxId = ""): Promise<void> {
     using pins = this.#parts.engine.states.pin();
-    const origin = await findOrigin(this.#parts, pins, ADMIN, {});
-    this.#parts.engine.expectCopies(await origin.prepare(), origin);
+    const origin = await findOrigin(this.#parts, pins, actor, { image });
+    expectCopies(this.#parts, await origin.prepare(), origin, { accountId: actor.accountId, sandboxId });
   }
 
   /** Resolves once no operation is under way. */

@@ -79,6 +79,8 @@ export interface Inherited {
   egress: EgressPolicy;
   outbound?: Outbound | undefined;
   start?: CommandLine | null | undefined;
+  /** The check that a built image's start command had passed when it was saved. */
+  ready?: CommandLine | undefined;
   volumes: MountedVolume[];
 }
 
@@ -183,7 +185,7 @@ export interface VolumeRow extends Named {
 
 /** A stretch of time at constant use and rates. Rates are in billionths of a dollar. */
 export interface LedgerRow {
-  /** A sandbox, or a file of a checkpoint or snapshot. */
+  /** A sandbox, a warm-up that it caused, or a file of a checkpoint or snapshot. */
   subjectId: string;
   accountId: string;
   sandboxId: string;
