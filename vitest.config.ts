@@ -43,7 +43,8 @@ export default defineConfig(({ mode }) => ({
     // Emulated guests are slow on a busy machine; these only catch hangs.
     testTimeout: TIMEOUT_MS,
     hookTimeout: TIMEOUT_MS,
-    maxWorkers: 2,
+    // A test waits for timers about a third of the time, so three fill two cores.
+    maxWorkers: 3,
     // A test that lacks its S3 keys must fail, and never ask a cloud's metadata service for others.
     env: { AWS_EC2_METADATA_DISABLED: "true" },
     tags: [{ name: "slow", description: "A slow test in a file of quick ones. Only `npm run test:all` runs it." }],

@@ -26,9 +26,8 @@ test("execs whose callers left before they began give their places for commands 
     await Promise.all(calls.map((call) => once(call, "error")));
   });
   await until(async () => (await daemon.sandbox(id)).awakeBecause.every((reason) => reason !== "command"));
-  const kept = async () => {
-    await daemon.sh(id, ["true"]);
-    return (await listCommands(sandbox.guest)).length;
-  };
-  await expect.poll(kept, { timeout: 30_000 }).toBeLessThanOrEqual(KEPT + 1);
+  await until(async () => (await listCommands(sandbox.guest)).every(({ running }) => !running));
+  // The next exec forgets those that nothing holds. Asking again and again would hide a leak.
+  await daemon.sh(id, ["true"]);
+  expect((await listCommands(sandbox.guest)).length).toBeLessThanOrEqual(KEPT + 1);
 });
