@@ -52,6 +52,7 @@ export function openQemuEngine(options: EngineOptions): Engine {
   const templates = new Templates({ ...options, storage, spares });
   const pacing = new Pacing();
   const parts = { storage, spares, warm, compactor: new Compactor(storage, log) };
+  const shrinkParts = { storage, spares, templates, host, log };
   storage.states.collector.onRemoved = (path) => spares.dropUsersOf(path);
 
   async function loadCold(state: Runnable, beforeRunning: (stopped: Qemu) => Promise<void>): Promise<Qemu> {
@@ -132,7 +133,7 @@ export function openQemuEngine(options: EngineOptions): Engine {
       const sizeGiB = Math.ceil((await virtualBytes(storage.blobs.path(layer))) / GIB);
       return filesOnly([{ sizeGiB, layers: [layer] }], defaults);
     },
-    shrink: (pins, state, how) => shrink({ storage, spares, host, log }, pins, state, how),
+    shrink: (pins, state, how) => shrink(shrinkParts, pins, state, how),
     compress: (pins, state, how) => compress(storage, pins, state, how),
     depart: (state) => depart(storage, state),
     expectArrival: (record, size, keep) => expectArrival(storage, host, record, size, keep),
