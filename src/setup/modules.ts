@@ -4,7 +4,7 @@ import { findProgram, run } from "../host/programs.ts";
 import type { Piece } from "./cache.ts";
 
 /** In load order. */
-export const GUEST_MODULES = ["virtio_pci", "virtio_console", "virtio_blk", "ext4"];
+export const GUEST_MODULES = ["virtio_pci", "virtio_console", "virtio_blk", "ext4", "virtio_net"];
 
 /**
  * What a guest can load later, as the starts of paths under `kernel/`. Each byte takes a byte of every guest's memory,
