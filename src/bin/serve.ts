@@ -33,7 +33,7 @@ export async function runServe(flags: Partial<Record<string, string>>): Promise<
     // The link signs in as the admin, and more people may read a cluster's logs or systemd's journal.
     const isLogged = !process.stderr.isTTY && Boolean(settings.databaseUrl ?? process.env.JOURNAL_STREAM);
     console.error(`Dashboard: ${isLogged ? daemon.url : signInLink(daemon.parts, daemon.url)}`);
-    if (!(await Promise.race([told, daemon.lost]))) continue;
+    if (!(await Promise.race([told, daemon.gaveUp]))) continue;
     starting.abort();
     return daemon.stop();
   }

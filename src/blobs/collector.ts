@@ -85,12 +85,12 @@ export class Collector {
     await this.collect();
   }
 
-  /** Never fails: what cannot be deleted now is tried again. */
+  /** Never fails: what cannot be deleted now is tried again. Before the database is checked, all waits for `sweep`. */
   collect(): Promise<void> {
     clearTimeout(this.#timer);
     this.#timer = undefined;
     this.#last = this.#last.then(async () => {
-      const ids = this.#closed ? [] : [...this.#suspects];
+      const ids = this.#closed || !this.#store.isChecked ? [] : [...this.#suspects];
       for (let at = 0; at < ids.length; at += BATCH) await this.#removeUnwanted(ids.slice(at, at + BATCH));
     });
     return this.#last;

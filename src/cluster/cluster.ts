@@ -120,7 +120,7 @@ export async function startCluster(parts: Uses, adminKey: string): Promise<Clust
       link.cutUnless((nodeId) => present.some(({ id }) => id === nodeId));
       await rehomeDue(parts);
     }
-    if (++rounds % CLEAR_UP_EVERY) return;
+    if (++rounds % CLEAR_UP_EVERY || !parts.store.isChecked) return;
     if (link) await parts.states.collector.sweep();
     if (bucket) await evictCold(parts, bucket).then(() => collectCopies(parts, bucket));
   };

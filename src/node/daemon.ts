@@ -22,8 +22,8 @@ export interface Daemon {
   stop(): Promise<void>;
   /** Leaves running sandboxes for the next daemon. */
   close(): Promise<void>;
-  /** Resolves, with the daemon closed, if its cluster declares it lost. It should then be started again. */
-  lost: Promise<void>;
+  /** Resolves, with the daemon closed, if it is declared lost or its database fails its check. It should then be started again. */
+  gaveUp: Promise<void>;
 }
 
 /** With a clock of its own, the caller also decides when time passes, by calling the supervisor's `tick`. */
@@ -114,11 +114,15 @@ export async function startDaemon(settings: Settings, options: DaemonOptions = {
   const url = localUrl(app.server.address() as AddressInfo);
   await announce(home, { url, apiKey });
   startUpkeep(parts, { ticks: !options.clock });
-  parts.store
-    .requireIntact(stopping.signal)
-    .then(() => states.collector.sweep())
-    .catch(
-      (err: unknown) => stopping.signal.aborted || log.error({ err }, "could not check the database and its files"),
+  const damaged = new Promise<void>((resolve) => {
+    parts.store.requireIntact(stopping.signal).then(
+      () => states.collector.sweep().catch((err: unknown) => log.error({ err }, "could not look for leftover files")),
+      (err: unknown) => {
+        if (stopping.signal.aborted) return;
+        log.error({ err }, "The database failed its check. Nothing has been deleted since the start.");
+        resolve(close());
+      },
     );
-  return { url, apiKey, parts, stop, close, lost };
+  });
+  return { url, apiKey, parts, stop, close, gaveUp: Promise.race([lost, damaged]) };
 }

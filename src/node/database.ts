@@ -47,6 +47,7 @@ export async function openDatabase(
     if (moving && expected !== id) {
       const single = await openSqlite(file);
       try {
+        await single.requireIntact(stopping);
         const old = await openVault(single, [secretKey ?? homeKey, homeKey]);
         await moveInto(store, single.db, await readNodeId(home), (text) => old.handOver(text, vault));
       } finally {

@@ -55,15 +55,18 @@ export async function recover(parts: Parts, leftovers: Leftovers): Promise<void>
   // Written so that each half goes by an index, and no sleeper is read.
   const changing = mine.where("transition", "is not", null).where("active", "!=", 1);
   const rows = await mine.where("active", "=", 1).unionAll(changing).execute();
-  const work = [leftovers.removeAllBut(new Set(rows.map(({ vmId }) => vmId)))];
+  const report = (err: unknown): void => parts.log.error({ err }, "recovery failed");
+  const removeStrays = (): Promise<void> => leftovers.removeAllBut(new Set(rows.map(({ vmId }) => vmId)));
+  const work: Promise<void>[] = [];
+  if (parts.store.isChecked) work.push(removeStrays());
+  else parts.store.afterCheck(() => void removeStrays().catch(report));
   for (const row of rows) {
     const sandbox = parts.sandbox(row.id);
     work.push(sandbox.lock((locked) => repair(parts, locked, leftovers)));
     carryOutRequest(parts, sandbox, row);
   }
   // One VM that is slow to answer delays only the calls to its own sandbox.
-  const logged = work.map((step) => step.catch((err: unknown) => parts.log.error({ err }, "recovery failed")));
-  await settlesWithin(START_UP_WAIT_MS, Promise.all(logged));
+  await settlesWithin(START_UP_WAIT_MS, Promise.all(work.map((step) => step.catch(report))));
 }
 
 /** Looks for sandboxes that are in the middle of something which nobody is doing. */

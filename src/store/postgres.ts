@@ -122,6 +122,8 @@ export async function openPostgres(url: string, stopping: AbortSignal): Promise<
     },
     // Its own backups and write-ahead log are beyond reach.
     eraseDeleted: async () => void (await sql`vacuum full "sandboxes", "saved", "images"`.execute(db)),
+    isChecked: true,
+    afterCheck: (work) => work(),
     requireIntact: async () => {},
     maintain: async () => {},
     close: () => db.destroy(),

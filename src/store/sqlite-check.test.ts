@@ -4,10 +4,9 @@ import { join } from "node:path";
 import { expect, onTestFinished, test } from "vitest";
 import { MIB } from "../schema/units.ts";
 import { openSqlite } from "./sqlite.ts";
-import { stampAsClosed } from "./sqlite-check.ts";
 import { putValue } from "./store.ts";
 
-test("a large database that was closed is checked after the start, and damage is still found", async () => {
+test("a large database is checked after it is opened, and one that failed is checked first until it is put back", async () => {
   const dir = mkdtempSync(join(tmpdir(), "torpor-check-"));
   onTestFinished(() => rmSync(dir, { recursive: true }));
   const [path, { signal }] = [join(dir, "torpor.db"), new AbortController()];
@@ -19,16 +18,23 @@ test("a large database that was closed is checked after the start, and damage is
   });
   await first.close();
   const intact = await openSqlite(path);
+  expect(intact.isChecked).toBe(false);
   await intact.requireIntact(signal).finally(intact.close);
+  expect(intact.isChecked).toBe(true);
 
-  const bytes = readFileSync(path);
+  const good = readFileSync(path);
+  const bytes = Buffer.from(good);
   bytes.write("W", bytes.lastIndexOf("wantedownerholder"));
   writeFileSync(path, bytes);
-  await expect(openSqlite(path)).rejects.toThrow("cannot be read");
-
-  // As when a disk decays, which leaves the file's times as they were.
-  await stampAsClosed(path);
   const damaged = await openSqlite(path);
   await expect(damaged.requireIntact(signal).finally(damaged.close)).rejects.toThrow("blobRefsByBlob");
+  expect(damaged.isChecked).toBe(false);
   await expect(openSqlite(path)).rejects.toThrow("cannot be read");
+
+  writeFileSync(path, good);
+  for (const checkedFirst of [true, false]) {
+    const restored = await openSqlite(path);
+    await restored.close();
+    expect(restored.isChecked).toBe(checkedFirst);
+  }
 });

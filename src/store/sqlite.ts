@@ -5,8 +5,8 @@ import { Kysely, SqliteDialect, sql } from "kysely";
 import { LRUCache } from "lru-cache";
 import { TorporError } from "../schema/errors.ts";
 import { MIB } from "../schema/units.ts";
-import { migrate, readVersion } from "./migrations.ts";
-import { checkApart, checkNow, mayCheckLater, stampAsClosed } from "./sqlite-check.ts";
+import { DATABASE_VERSION, migrate, readVersion } from "./migrations.ts";
+import { checkApart, checkNow, mayCheckLater } from "./sqlite-check.ts";
 import { type Store, type Tx, transact, type WriteOptions } from "./store.ts";
 import type { Tables } from "./tables.ts";
 
@@ -18,8 +18,8 @@ function isOutOfSpace(error: unknown): boolean {
 }
 
 export async function openSqlite(path: string): Promise<Store> {
-  const checksLater = mayCheckLater(path);
-  let isDamaged = false;
+  let isChecked = true;
+  const waiting: (() => void)[] = [];
   const sqlite = new Database(path);
   const statements = new LRUCache<string, Database.Statement>({ max: 500, memoMethod: (text) => sqlite.prepare(text) });
   const prepare = (text: string): Database.Statement =>
@@ -27,7 +27,10 @@ export async function openSqlite(path: string): Promise<Store> {
     statements.memo(text === "rollback" && !sqlite.inTransaction ? "select 1" : text);
   const db = new Kysely<Tables>({ dialect: new SqliteDialect({ database: { prepare, close: () => sqlite.close() } }) });
   try {
-    if ((await readVersion(db)) && !checksLater) checkNow(sqlite);
+    const version = await readVersion(db);
+    // A migration would copy the damage.
+    if (version === DATABASE_VERSION && mayCheckLater(path)) isChecked = false;
+    else if (version) checkNow(sqlite);
   } catch (error) {
     sqlite.close();
     if (!(error instanceof Database.SqliteError)) throw error;
@@ -71,18 +74,17 @@ export async function openSqlite(path: string): Promise<Store> {
       if (statSync(ballast, { throwIfNoEntry: false })?.size === BALLAST_BYTES) return;
       await writeFile(ballast, Buffer.alloc(BALLAST_BYTES)).catch(() => rm(ballast, { force: true }));
     },
+    get isChecked(): boolean {
+      return isChecked;
+    },
+    afterCheck: (work) => void waiting.push(work),
     async requireIntact(signal: AbortSignal): Promise<void> {
-      if (!checksLater) return;
-      await checkApart(path, signal).catch((error: unknown) => {
-        isDamaged = !signal.aborted;
-        throw error;
-      });
+      if (isChecked) return;
+      await checkApart(path, signal);
+      isChecked = true;
+      for (const work of waiting.splice(0)) work();
     },
-    async close(): Promise<void> {
-      await db.destroy();
-      if (isDamaged) await rm(`${path}-closed`, { force: true });
-      else await stampAsClosed(path);
-    },
+    close: () => db.destroy(),
   };
   await store.write((tx) => migrate(tx, "sqlite"));
   await store.maintain();

@@ -20,7 +20,11 @@ export interface Store {
   fence(node: { id: string; epoch: number }): void;
   /** Rewrites the database's files, so that they no longer hold what was deleted or overwritten. */
   eraseDeleted(): Promise<void>;
-  /** Fails if its indexes are damaged. Until this has passed, a file that it does not name may still be wanted. */
+  /** False until a large database has passed `requireIntact`. Meanwhile, what it does not name may still be wanted. */
+  readonly isChecked: boolean;
+  /** Puts off work until `isChecked`, which is false now, becomes true. */
+  afterCheck(work: () => void): void;
+  /** Fails if its indexes are damaged, and then it cannot be opened again. */
   requireIntact(signal: AbortSignal): Promise<void>;
   /** Occasional upkeep. */
   maintain(): Promise<void>;
