@@ -24,19 +24,20 @@ async function doctorInContainer(ids: number, prelude = "exec") {
   // Root gets its capabilities only from a program that starts after the ids are mapped.
   const mapped = ["sh", "-c", 'echo >&2; read go; exec "$@"', "sh"];
   const doctor = ["sh", "-c", `${prelude} "$@"`, "sh", process.execPath, CLI, "doctor", "--json", "--accel=tcg"];
-  const child = spawn("unshare", ["--user", ...mapped, ...doctor]);
+  const child = spawn("unshare", ["--user", "--mount", ...mapped, ...doctor]);
   await once(child.stderr, "data");
   const write = 'echo "0 0 $1" > "/proc/$2/uid_map" && echo "0 0 $1" > "/proc/$2/gid_map"';
   await runAsRoot(["sh", "-c", write, "sh", `${ids}`, `${child.pid}`]).finally(() => child.stdin.end("\n"));
   return Object.fromEntries(JSON.parse(await text(child.stdout)).checks.map((check) => [check.name, check]));
 }
 
-test("a sandbox runs under root with 65,536 ids, no user namespaces, and only the chart's capabilities", async () => {
+test("a sandbox runs under root with 65,536 ids, no user namespaces, no FUSE, and only the chart's capabilities", async () => {
   const chart = readFileSync(join(packageRoot, "deploy/helm/torpor/templates/statefulset.yaml"), "utf8");
   const capabilities = /add: \[(.*)\]/.exec(chart)[1].toLowerCase().replaceAll(" ", "+");
   const { jail, sandbox } = await doctorInContainer(
     65536,
-    `echo 0 > /proc/sys/user/max_user_namespaces && exec setpriv --bounding-set=-all,+${capabilities}`,
+    `echo 0 > /proc/sys/user/max_user_namespaces && { [ ! -e /dev/fuse ] || mount --bind /dev/null /dev/fuse; } &&
+      exec setpriv --bounding-set=-all,+${capabilities}`,
   );
   expect(jail).toMatchObject({ status: "ok" });
   expect(sandbox).toMatchObject({ status: "ok" });
