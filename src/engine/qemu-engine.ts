@@ -30,7 +30,7 @@ import { depart, expectArrival } from "./travel.ts";
 import { WarmCache } from "./warm-cache.ts";
 
 /** The next spare lets the first request by, or if no other sandbox is likely to want it, the first work. */
-const SPARE_AFTER_MS = { sharedMemory: 10, ownMemory: 500 };
+const SPARE_AFTER_MS = { sharedMemory: 20, ownMemory: 500 };
 
 export interface EngineOptions extends StorageOptions {
   host: Host;
@@ -55,18 +55,20 @@ export function openQemuEngine(options: EngineOptions): Engine {
   const shrinkParts = { storage, spares, templates, host, log };
   storage.states.collector.onRemoved = (path) => spares.dropUsersOf(path);
 
-  async function loadCold(state: Runnable, beforeRunning: (stopped: Qemu) => Promise<void>): Promise<Qemu> {
+  function loadCold(state: Runnable, beforeRunning: (stopped: Qemu) => Promise<void>): Promise<Qemu> {
     const attempt = (): Promise<Qemu> => load(storage, spares, state, { beforeRunning });
-    const qemu = await attempt().catch(async (error: unknown) => {
+    return attempt().catch(async (error: unknown) => {
       if (!hasCode(error, "limit_exceeded")) throw error;
       // On a tmpfs, VMs that are only kept in case hold room for their memory too.
       await Promise.all([warm.free(Number.POSITIVE_INFINITY), spares.clear()]);
       return attempt();
     });
+  }
+
+  function replaceSpare(qemu: Qemu, state: Runnable): void {
     const { shared } = state.memory.base;
     const prepare = (): unknown => (shared || qemu.alive) && spares.prepare(specOf(storage, state));
     setTimeout(prepare, shared ? SPARE_AFTER_MS.sharedMemory : SPARE_AFTER_MS.ownMemory).unref();
-    return qemu;
   }
 
   async function start(state: Runnable, { owner, session, ...how }: StartOptions): Promise<Vm> {
@@ -77,6 +79,7 @@ export function openQemuEngine(options: EngineOptions): Engine {
     try {
       const running = standby ?? (await connect(qemu, state, session));
       await wake(running, state, how);
+      if (!cached && !standby) replaceSpare(qemu, state);
       const vm = new QemuVm(parts, owner, running, how.catchUp?.clock.countdowns);
       // A guest that does not take the room now is offered it again at its next start.
       for (const disk of (state.memory.clean && state.memory.grownDisks) || [])
