@@ -164,7 +164,7 @@ async function crowd(bench: Bench): Promise<Row[]> {
     forks = await source.fork({ count: CROWD });
   });
   await sleep(2000);
-  const forkedMiB = proportionalMiB(bench.vmPids());
+  const forkedMiB = proportionalMiB(bench.vmPids(bench.cold));
   for (const fork of forks) await fork.pause();
   const waking = await timed(() => Promise.all(forks.map((fork) => fork.resume())), 2000);
   for (const fork of forks) await fork.delete();
@@ -193,7 +193,7 @@ async function resting(bench: Bench): Promise<Row[]> {
   await sleep(5000);
   // The others are spares, which have run no guest.
   const [qemu] = bench
-    .vmPids()
+    .vmPids(bench.cold)
     .map((pid) => new Process(pid))
     .sort((a, b) => b.privateBytes() - a.privateBytes());
   if (!qemu) throw new Error("The sandbox has no process.");

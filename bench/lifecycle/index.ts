@@ -60,7 +60,8 @@ export async function withBench<T>(runs: number, work: (bench: Bench) => Promise
       assets: await ensureAssets(cacheDir, () => {}),
       scratch,
     };
-    const bench = { ...rig, env, torpor, cold, runs, vmPids: () => qemuPids(coldDaemon.home) };
+    const vmPids = (of: Torpor): number[] => qemuPids((of === cold ? coldDaemon : daemon).home);
+    const bench = { ...rig, env, torpor, cold, runs, vmPids };
     return await unlessAborted(interrupted.signal, work(bench));
   } finally {
     rmSync(scratch, { recursive: true, force: true, maxRetries: 5 });

@@ -14,8 +14,8 @@ export interface Bench extends Rig {
   /** A daemon on default settings, and one with no warm cache. */
   torpor: Torpor;
   cold: Torpor;
-  /** The pids of the cold daemon's QEMU processes, spares included. */
-  vmPids(): number[];
+  /** The pids of one daemon's QEMU processes, spares included. */
+  vmPids(daemon: Torpor): number[];
   /** The settings for any other daemon that a case needs. */
   env: Record<string, string>;
   runs: number;

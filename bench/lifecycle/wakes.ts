@@ -1,8 +1,11 @@
 /** What a user waits for: a command's result, from a sandbox that is running, asleep or yet to be created. */
+
 import { mkdtempSync } from "node:fs";
+import { availableParallelism } from "node:os";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Sandbox, Torpor } from "../../src/clients/sdk/index.ts";
+import { Process } from "../../src/engine/qemu/processes.ts";
 import { run } from "../../src/host/programs.ts";
 import { type Bench, fewer, type Row, sampled, summarize, timed } from "./measure.ts";
 import { Ordinary } from "./ordinary.ts";
@@ -96,6 +99,7 @@ export async function creates(bench: Bench): Promise<Row[]> {
 
   const quiet = await timeInPlace(bench.runs, shellOf(other), { prepare: "true", command: WRITE_A_LINE });
   await sleep(CREATE_GAP_MS);
+  const earlier = new Set(bench.vmPids(torpor));
   let isOver = false;
   const crowd = Promise.all(Array.from({ length: CROWD }, () => timed(createAndRun, 0))).finally(() => {
     isOver = true;
@@ -103,12 +107,15 @@ export async function creates(bench: Bench): Promise<Row[]> {
   const meanwhile: number[] = [];
   while (!isOver) meanwhile.push(await timed(() => shellOf(other)(WRITE_A_LINE)));
   const each = await crowd;
+  const crowdsVms = bench.vmPids(torpor).filter((pid) => !earlier.has(pid));
+  const cpuMs = crowdsVms.reduce((sum, pid) => sum + new Process(pid).cpuMs(), 0);
   for (const sandbox of made) await sandbox.delete();
   return [
     { name: `Create and ${FIRST_COMMAND}, ${CREATE_GAP_MS / 1000} s apart`, unit: "ms", torpor: apart.median, running },
     { name: "The same, with no gap", unit: "ms", torpor: inARow.median, running },
     { name: `${CROWD} of them at once: median`, unit: "ms", torpor: summarize(each).median },
     { name: `${CROWD} of them at once: last`, unit: "ms", torpor: Math.max(...each) },
+    { name: "Their QEMUs' processor time, shared among the cores", unit: "ms", torpor: cpuMs / availableParallelism() },
     {
       name: "A shell line in another sandbox meanwhile",
       unit: "ms",
