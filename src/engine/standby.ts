@@ -28,6 +28,8 @@ const STEP_MS = 10_000;
 const LOOK_MS = 100;
 /** A standby holds its deltas in memory. */
 const MAX_DELTA_BYTES = 32 * MIB;
+/** A ready check may be no more than a long sleep. */
+const WARM_UP_SECS = 3;
 /** It counts against no account, so one whose processes have taken more than this is not kept. */
 const MAX_PRIVATE_BYTES = 256 * MIB;
 const MAX_LOOKS = 50;
@@ -48,7 +50,7 @@ function keyOf(state: Runnable): string {
 
 async function runThawed(guest: Guest, command: CommandLine, wanted: AbortSignal): Promise<void> {
   await thaw(guest);
-  const { id } = await startCommand(guest, { command, timeoutSecs: STEP_MS / 1000, foreground: true });
+  const { id } = await startCommand(guest, { command, timeoutSecs: WARM_UP_SECS, foreground: true });
   await waitForExit(guest, id, wanted).catch(() =>
     signalCommand(guest, id, "SIGKILL").then(() => waitForExit(guest, id)),
   );
@@ -69,7 +71,7 @@ async function getReady({ qemu, guest }: Running, planned: WarmUp | undefined, w
   const warmUp = await waitForTurn(planned, wanted);
   if (warmUp) {
     const began = performance.now();
-    await answerOf(qemu, runThawed(guest, warmUp.command, wanted), 2 * STEP_MS).finally(() =>
+    await answerOf(qemu, runThawed(guest, warmUp.command, wanted), STEP_MS).finally(() =>
       warmUp.bill?.(performance.now() - began),
     );
   }

@@ -72,7 +72,7 @@ async function convert(
 ): Promise<ImageRow> {
   const progress = (line: string): void =>
     void parts.store.write((tx) => amend(tx, image.id, { progress: line }), { durable: false }).catch(() => {});
-  const output = join(options.workDir, "disk.qcow2");
+  const output = join(options.workDir, "disk");
   const config = await convertImage({ ...options, output, progress });
   using pins = parts.engine.states.pin();
   const files = await parts.engine.importDisk(pins, output, "take", config);

@@ -1,8 +1,7 @@
-/** Every disk is a standalone qcow2 file that holds a bare ext4. */
+/** Every disk holds a bare ext4. */
 
-import { rename, rm } from "node:fs/promises";
-import { dirname, resolve } from "node:path";
-import { run } from "../../host/programs.ts";
+import { dirname, join } from "node:path";
+import { writeDiskFile } from "../../engine/disk-file.ts";
 import { GIB, MIB } from "../../schema/units.ts";
 import { inWorkspace, runJailed, type Workspace } from "./jail.ts";
 import { BLOCK_BYTES, measure, type Size } from "./size.ts";
@@ -26,9 +25,6 @@ export const DISK_RECIPE = [
 // Without the second, each guest would zero the inode tables again, into its own disk layer.
 const EXTENDED = "root_owner=0:0,assume_storage_prezeroed=1";
 
-/** Writing out of order lets qemu-img compress on several cores. */
-const COMPRESSION = ["-c", "-o", "compression_type=zstd", "-W"];
-
 /** Whole block groups, because each group that a guest adds gets as many inodes as the first. */
 export function geometryFor(content: Size): { bytes: number; inodes: number } {
   const inodes = content.files + 1024;
@@ -37,24 +33,12 @@ export function geometryFor(content: Size): { bytes: number; inodes: number } {
   return { bytes, inodes: Math.max(inodes, bytes / BYTES_PER_INODE) };
 }
 
-/** `output` appears whole and synced, or not at all. */
-async function writeQcow2(workspace: Workspace, output: string, compressed = false): Promise<void> {
-  const partial = resolve(`${output}.partial`);
-  const convert = ["convert", "-t", "writeback", "-f", "raw", "-O", "qcow2", ...(compressed ? COMPRESSION : [])];
-  try {
-    await run("qemu-img", [...convert, resolve(workspace.dir, RAW), partial], { signal: workspace.signal });
-    await rename(partial, output);
-  } finally {
-    await rm(partial, { force: true });
-  }
-}
-
 /** Makes a disk of the workspace's tree, a little larger than its content. A guest grows it online. */
 export async function packDisk(workspace: Workspace, output: string, { compressed = false } = {}): Promise<void> {
   const { bytes, inodes } = geometryFor(await measure(workspace, TREE));
   const options = ["-N", `${inodes}`, "-E", `${EXTENDED},resize=${LARGEST_DISK_BYTES / BLOCK_BYTES}`, "-d", TREE];
   await runJailed(workspace, [...WITH_METADATA, "mke2fs", ...DISK_RECIPE, ...options, RAW, `${bytes / 1024}k`]);
-  await writeQcow2(workspace, output, compressed);
+  await writeDiskFile(join(workspace.dir, RAW), output, { compressed, signal: workspace.signal });
 }
 
 /** Makes a volume's disk, where any user may create files. */
@@ -63,6 +47,6 @@ export async function makeEmptyDisk({ sizeGiB, output }: { sizeGiB: number; outp
     const options = ["-O", "^resize_inode", "-i", `${BYTES_PER_INODE}`, "-E", `${EXTENDED},packed_meta_blocks=1`];
     await runJailed(workspace, ["mke2fs", ...DISK_RECIPE, ...options, RAW, `${Math.round((sizeGiB * GIB) / 1024)}k`]);
     await runJailed(workspace, ["debugfs", "-w", "-R", "set_inode_field / mode 041777", RAW]);
-    await writeQcow2(workspace, output);
+    await writeDiskFile(join(workspace.dir, RAW), output, { signal: workspace.signal });
   });
 }

@@ -27,7 +27,7 @@ export interface ConvertOptions {
   source: ImageSource;
   /** For temporary files, which are removed however the conversion ends. After a crash, use `removeWorkDir`. */
   workDir: string;
-  /** The qcow2 file to write. It appears whole or not at all. */
+  /** The disk file to write. It appears whole or not at all. */
   output: string;
   progress?: (line: string) => void;
   signal?: AbortSignal;
