@@ -36,7 +36,6 @@ enum op {
   OP_LIST,
   OP_INPUT_AT,
   OP_SYNC_AFTER_WRITES,
-  OP_RELAY = 16,
 };
 
 // In a request, `value` is a descriptor or an argument. In a reply, it is the result or minus errno.
@@ -160,12 +159,6 @@ void commands_serve(void);
 
 // syncer.c
 int syncer_start(int fd);
-
-// relay.c
-void relay_request(const struct request *);
-void relay_reset(void);
-bool relay_watch(void);
-void relay_serve(void);
 
 // serve.c
 void serve(int port, int child_signals);

@@ -21,7 +21,6 @@ void dispatch(const struct request *request) {
   case OP_RESET:
     parked_drop_all();
     session_close_all();
-    relay_reset();
     commands_forget_readers();
     return wire_restart(request->body, head->length);
   case OP_CALLS:
@@ -49,8 +48,6 @@ void dispatch(const struct request *request) {
     return command_list(request);
   case OP_SYNC_AFTER_WRITES:
     return reply(head->id, -syncer_start(head->value));
-  case OP_RELAY:
-    return relay_request(request);
   default:
     return reply(head->id, -ENOSYS);
   }
@@ -84,7 +81,6 @@ void serve(int port, int child_signals) {
       watch(child_signals, POLLIN);
       parked_watch();
       timeout = commands_watch();
-      if (relay_watch()) timeout = 0;
     }
     if (connected) watch(port, POLLIN | (wire_pending() ? POLLOUT : 0));
     else if (timeout < 0 || timeout > RECONNECT_MS) timeout = RECONNECT_MS;
@@ -100,7 +96,6 @@ void serve(int port, int child_signals) {
     if (!quiet) {
       commands_serve();
       parked_serve();
-      relay_serve();
     }
     wire_flush(port);
   }

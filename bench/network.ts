@@ -5,12 +5,12 @@
  */
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { constants, existsSync, readFileSync, writeFileSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
 import { connect, createServer, type Socket } from "node:net";
 import { cpus, loadavg } from "node:os";
-import { dirname, join } from "node:path";
+import { join } from "node:path";
 import { ARCHES } from "../src/engine/qemu/arch.ts";
-import { kernelArguments, type Machine } from "../src/engine/qemu/machine.ts";
+import { devicesOf, kernelArguments, type Machine } from "../src/engine/qemu/machine.ts";
 import { mountRoot, prepareKernel } from "../src/guest/boot.ts";
 import { startCommand } from "../src/guest/commands.ts";
 import { Guest } from "../src/guest/guest.ts";
@@ -19,8 +19,6 @@ import { run } from "../src/host/programs.ts";
 import { MAX_CONNECTIONS } from "../src/network/connections.ts";
 import { readSetting } from "../src/settings/settings.ts";
 import { ensureAssets } from "../src/setup/assets.ts";
-import { packCpio } from "../src/setup/cpio.ts";
-import { modulesInLoadOrder } from "../src/setup/modules.ts";
 import { until } from "../test/support/api.ts";
 import { AT, Outside } from "../test/support/outside.ts";
 import { buildMirror, installsFrom } from "./mirror.ts";
@@ -99,20 +97,17 @@ const SERVERS: Record<keyof typeof PORT, (socket: Socket) => void> = {
 
 type Python = (script: string) => Promise<string>;
 
-/** Boots the sandbox's hardware with a network card added, and the agent only to start the client. */
+/** Boots the sandbox's hardware with QEMU's usual network card in place of its own, and the agent only to start the client. */
 async function bootWithCard(outside: Outside, machine: Machine, stopped: AbortSignal): Promise<Python> {
   const assets = await ensureAssets(readSetting("cacheDir", process.env), () => {});
-  const [initramfs, disk, channel] = ["initramfs", "disk", "channel"].map((name) => join(outside.directory, name));
-  const modules = await modulesInLoadOrder(join(dirname(assets.kernel), "modules"), ["virtio_net"]);
-  const drivers = modules.map(({ code }, i) => ({ name: `modules/9${i}.ko`, mode: constants.S_IFREG, data: code }));
-  writeFileSync(initramfs, Buffer.concat([readFileSync(assets.initramfs), packCpio(drivers)]));
+  const [disk, channel] = ["disk", "channel"].map((name) => join(outside.directory, name));
   await run("qemu-img", ["create", "-f", "qcow2", "-F", "qcow2", "-b", assets.baseDisk, disk, "5G"]);
   const [program, ...args] = [
     ...[...outside.near.command, ARCHES[machine.arch].qemu, "-nodefaults", "-display", "none", "-serial", "null"],
     ...["-accel", machine.accel, "-machine", machine.type, "-cpu", machine.cpuModel, "-m", `${machine.memoryMiB}`],
-    ...["-kernel", assets.kernel, "-initrd", initramfs, "-append", kernelArguments(machine)],
+    ...["-kernel", assets.kernel, "-initrd", assets.initramfs, "-append", kernelArguments(machine)],
     ...["-chardev", `socket,id=channel,path=${channel},server=on`, "-drive", `if=none,id=none0,file=${disk}`],
-    ...[...machine.devices, "virtio-net-pci,netdev=user,romfile="].flatMap((device) => ["-device", device]),
+    ...[...devicesOf(1), "virtio-net-pci,netdev=user,romfile="].flatMap((device) => ["-device", device]),
     ...["-netdev", "user,id=user"],
   ];
   const qemu = spawn(program, args, { stdio: "ignore", signal: stopped }).on("error", () => {});

@@ -6,6 +6,7 @@ import { createServer as httpServer } from "node:http";
 import { createServer as httpsServer } from "node:https";
 import { createServer } from "node:net";
 import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
 import { crc32 } from "node:zlib";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
 import { until } from "./support/api.ts";
@@ -465,6 +466,36 @@ print(*{zlib.crc32(s.makefile("rb").read()) for s in reversed(held)})`;
     await new Promise((resolve) => socket.write("half ", resolve));
     await once(socket.resetAndDestroy(), "close").finally(() => daemon.process.kill("SIGCONT"));
     expect(await output()).toMatch(/reset by peer\nstatus 1$/);
+  });
+
+  test("a guest that loses, repeats and reorders packets both ways still sends and gets every byte", async () => {
+    await outside.far.listen(
+      createServer({ allowHalfOpen: true }, (socket) => socket.on("error", () => {}).pipe(socket)),
+      6006,
+    );
+    const faults = "netem loss 4% duplicate 2% delay 2ms reorder 95% seed 5";
+    const script = `set -e; ip link add name in type ifb; ip link set in up
+      trap 'tc qdisc del dev eth0 ingress; tc qdisc del dev eth0 root; ip link del in' EXIT
+      tc qdisc add dev eth0 ingress; tc filter add dev eth0 ingress matchall action mirred egress redirect dev in
+      for device in eth0 in; do tc qdisc add dev $device root ${faults}; done
+      head -c 400000 /dev/urandom >/tmp/sent
+      for host in ${AT.one} ${AT.six}; do nc -N $host 6006 </tmp/sent | cmp - /tmp/sent; done
+      tc -s qdisc | grep -c 'dropped [1-9]'`;
+    expect(await daemon.sh(id, script, { user: "root" })).toBe("2");
+  });
+
+  test("a daemon that is killed while it lags behind an upload leaves resets, and a network that works", async () => {
+    const readers = [];
+    for (const host of [AT.six, `::ffff:${AT.one}`]) readers.push(await dial("cat <&3", { host }));
+    const { socket, output } = await dial("cat /dev/zero >&3");
+    socket.resume();
+    await until(() => socket.bytesRead > 8 * 2 ** 20);
+    daemon.process.kill("SIGSTOP");
+    // The guest needs a moment to fill the socket that the daemon no longer reads.
+    await sleep(500);
+    await daemon.restart("SIGKILL");
+    for (const said of [output, ...readers.map((each) => each.output)]) expect(await said()).toMatch(/reset by peer/);
+    await expectReach({ "one.test": AT.one });
   });
 
   test("2,100 connections opened at once each get their own bytes", async () => {

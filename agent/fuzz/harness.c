@@ -2,7 +2,6 @@
 // could touch the machine is linked to a stand-in below (ld's --wrap), which makes up a result and does nothing.
 #include "../agent.h"
 #include <sanitizer/asan_interface.h>
-#include <sys/epoll.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
@@ -67,19 +66,6 @@ ssize_t __wrap_write(int fd, const void *from, size_t length) {
 int __wrap_poll(struct pollfd *fds, nfds_t count, int) {
   for (nfds_t i = 0; i < count; i++) fds[i].revents = fds[i].fd == PORT || below(2) ? fds[i].events : below(64);
   return count;
-}
-
-// The relay has one connection at a time, on a descriptor that the requests can name.
-static uint64_t relayed;
-int __wrap_accept4(int, void *, unsigned *, int) { return below(8) ? 7 : failure(EMFILE); }
-int __wrap_getsockname(int, void *, unsigned *) { return below(20) ? 0 : failure(ENOBUFS); }
-int __wrap_shutdown(int, int) { return 0; }
-int __wrap_epoll_ctl(int, int, int, struct epoll_event *event) { return relayed = event->data.u64, 0; }
-
-int __wrap_epoll_wait(int, struct epoll_event *events, int, int) {
-  events->events = below(30) ? random() & ~EPOLLERR : EPOLLERR;
-  events->data.u64 = below(4) ? relayed : (uint64_t)(1 + below(2)) << 32 | 9;
-  return below(2);
 }
 
 int __wrap_pipe2(int ends[2], int) { return (ends[0] = some_fd()) < 0 || (ends[1] = some_fd()) < 0 ? -1 : 0; }

@@ -150,6 +150,7 @@ export class Ordinary implements Subject {
       ...["-global", "migration.store-global-state=off"],
       ...[...socket("channel"), ...socket("qmp"), "-mon", "chardev=qmp,mode=control"],
       ...["-blockdev", "qcow2,node-name=none0,file.driver=file,file.filename=disk,file.locking=off"],
+      ...["-netdev", "hubport,id=card,hubid=0"],
       ...machine.devices.flatMap((device) => ["-device", device]),
     ];
     // It ends with this process, however that ends.

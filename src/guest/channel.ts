@@ -3,6 +3,7 @@ import { setMaxListeners } from "node:events";
 import type { Duplex } from "node:stream";
 import { messageOf, TorporError } from "../schema/errors.ts";
 import { MIB } from "../schema/units.ts";
+import { Card } from "./card.ts";
 import { encodeFrame, Op, PADDING, type Reply, ReplyParser, type Request } from "./wire.ts";
 
 /** Twice what an honest agent lets wait. */
@@ -20,13 +21,16 @@ export interface SendOptions {
   urgent?: boolean | undefined;
 }
 
+/** A connection to an agent's port, and that to the same VM's network card if it has one. */
+export type Line = Duplex & { card?: Duplex | undefined };
+
 interface Pending {
   resolve(reply: Reply): void;
   reject(error: unknown): void;
 }
 
 /**
- * One session with an agent: requests, matched to their replies.
+ * One session with a guest: requests to its agent, matched to their replies, and the packets of its card.
  *
  * A session can outlast a VM. While it is held, requests queue up and ask for a wake. If the agent answered the last
  * request before the save, no byte is in flight, so the session simply continues on the next VM's socket.
@@ -34,6 +38,7 @@ interface Pending {
 export class Channel {
   /** Called as each request that is not passive is made. Waiting for a reply is not use, so silence lets it sleep. */
   onUse: () => void = () => {};
+  readonly card = new Card();
   readonly #ended = new AbortController();
   readonly #pending = new Map<number, Pending>();
   #socket: Duplex | undefined;
@@ -55,7 +60,7 @@ export class Channel {
   }
 
   /** Starts the session: the agent drops all that belonged to the last one. `midFrame` if that may have been cut. */
-  open(socket: Duplex, { midFrame }: { midFrame: boolean }): void {
+  open(socket: Line, { midFrame }: { midFrame: boolean }): void {
     const nonce = randomBytes(16);
     this.attach(socket, new ReplyParser(nonce));
     if (midFrame) socket.write(PADDING);
@@ -63,8 +68,9 @@ export class Channel {
   }
 
   /** Continues the session on the VM that was loaded from a clean save of it. */
-  attach(socket: Duplex, parser = new ReplyParser()): void {
+  attach(socket: Line, parser = new ReplyParser()): void {
     this.#socket = socket;
+    this.card.plug(socket.card);
     socket.on("data", (chunk: Buffer) => {
       try {
         for (const reply of parser.push(chunk)) this.#settle(reply);
@@ -83,17 +89,26 @@ export class Channel {
 
   hold(): void {
     this.#held ??= { frames: [], wanted: false };
+    this.card.hold();
   }
 
   release(): void {
     const frames = this.#held?.frames ?? [];
     this.#held = undefined;
     for (const frame of frames) this.#write(frame);
+    this.card.release();
+  }
+
+  /** Counts as a use, and asks for a wake if the session is held. */
+  noteUse(): void {
+    if (this.#held) this.#held.wanted = true;
+    this.onUse();
   }
 
   close(reason: TorporError): void {
     if (this.ended.aborted) return;
     this.detach()?.destroy();
+    this.card.unplug();
     this.#held = undefined;
     this.#ended.abort(reason);
     for (const pending of this.#pending.values()) pending.reject(reason);
@@ -124,11 +139,10 @@ export class Channel {
     if (this.#held && !urgent) {
       // A copy, since a small Buffer keeps all of its pool for as long as the sandbox sleeps.
       this.#held.frames.push(new Uint8Array(frame));
-      this.#held.wanted ||= !passive;
     } else {
       this.#write(frame);
     }
-    if (!passive && !urgent) this.onUse();
+    if (!passive && !urgent) this.noteUse();
     if (!signal) return answered;
     signal.addEventListener("abort", cancel, { once: true });
     return answered.finally(() => signal.removeEventListener("abort", cancel));

@@ -22,7 +22,6 @@ export const Op = {
   list: 10,
   inputAt: 11,
   syncAfterWrites: 12,
-  relay: 16,
 } as const;
 
 export interface Request {

@@ -3,14 +3,11 @@ import { createServer } from "node:net";
 import packet from "dns-packet";
 import fc from "fast-check";
 import { afterEach, expect, onTestFinished, test, vi } from "vitest";
-import { ints } from "../guest/batch.ts";
 import { addressRule } from "./addresses.ts";
-import { Connections, MAX_CONNECTIONS } from "./connections.ts";
+import { Connections } from "./connections.ts";
 import { DenialLimit, MAX_DENIALS_A_MINUTE } from "./denials.ts";
-import { MAX_HELD_BYTES, MIN_READ_BYTES } from "./guest-end.ts";
-import { parseSegment } from "./packets.ts";
+import { MAX_HELD_BYTES } from "./guest-end.ts";
 import { Policy } from "./policy.ts";
-import { KIND, Relay } from "./relay.ts";
 import { GuestResolver, MAX_LOOKUPS, MAX_QUERY_BYTES } from "./resolver.ts";
 
 function gateWith(more = {}) {
@@ -77,61 +74,6 @@ test("a guest that sends past its windows has the connection reset", async () =>
     listener.onData(chunk, () => {});
   expect(sent).toBeLessThan(MAX_HELD_BYTES + 4 * chunk.length);
   expect(gate.denials).toMatchObject([{ cause: "limit" }]);
-});
-
-/** An agent that sends what it is told to, and takes nothing. */
-function scriptedAgent() {
-  const waiting = [];
-  const agent = { received: 0 };
-  const request = ({ body }) => {
-    for (const part of body) agent.received += part.length;
-    return new Promise((resolve) => waiting.push(resolve));
-  };
-  agent.guest = { channel: { request, onUse() {} } };
-  agent.reply = async (body) => {
-    while (waiting.length === 0) await new Promise(setImmediate);
-    waiting.shift()({ value: 0, body });
-    await new Promise(setImmediate);
-  };
-  return agent;
-}
-
-const opening = (id) => Buffer.concat([ints(KIND.open, id, 56), Buffer.alloc(56)]);
-
-test("every connection can send, and together they hold a bounded sum for a guest that reads nothing", async () => {
-  const agent = scriptedAgent();
-  const ends = [];
-  new Relay(agent.guest, { opened: (_from, _to, end) => ends.push(end) }).run();
-  for (let id = 0; id < MAX_CONNECTIONS; id += 128) {
-    await agent.reply(Buffer.concat(Array.from({ length: 128 }, (_, i) => opening(id + i))));
-  }
-  const bytes = Buffer.alloc(2 ** 16);
-  for (const end of ends) {
-    for (let room = MIN_READ_BYTES; room > 0; ) room = end.send(bytes.subarray(0, Math.max(room, MIN_READ_BYTES)));
-  }
-  await new Promise(setImmediate);
-  expect(ends).toHaveLength(MAX_CONNECTIONS);
-  expect(agent.received).toBeGreaterThan(MAX_CONNECTIONS * MIN_READ_BYTES);
-  expect(agent.received).toBeLessThan(MAX_HELD_BYTES / 2);
-});
-
-test("whatever an agent replies, the relay carries on or ends with a guest error", async () => {
-  const record = fc.oneof(
-    fc.nat(3).map(opening),
-    fc.tuple(fc.nat(8), fc.nat(3), fc.uint8Array({ maxLength: 90, size: "max" })).map(([kind, id, bytes]) => {
-      const hasBytes = kind < KIND.taken || kind > KIND.close;
-      return Buffer.concat([ints(kind, id, bytes.length), bytes.subarray(0, hasBytes ? undefined : 0)]);
-    }),
-  );
-  const property = fc.asyncProperty(fc.array(record), fc.uint8Array(), async (records, junk) => {
-    const agent = scriptedAgent();
-    const listener = { onData: (_bytes, taken) => taken(), onEnd() {}, onRoom() {}, onClose() {} };
-    const failed = vi.fn();
-    new Relay(agent.guest, { opened: () => listener, packet: parseSegment }).run().catch(failed);
-    await agent.reply(Buffer.concat([...records, junk]));
-    expect(failed.mock.calls[0]?.[0].code).toBe(junk.length > 0 ? "guest_error" : undefined);
-  });
-  await fc.assert(property, { seed: 5, numRuns: 300 });
 });
 
 test("lookups beyond the limit wait their turn", async () => {

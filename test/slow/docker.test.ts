@@ -1,4 +1,5 @@
 /** The `docker` image, driven as `user` with Docker's own client. No registry is needed. */
+import { once } from "node:events";
 import https from "node:https";
 import { createServer } from "node:net";
 import { afterAll, beforeAll, expect, test } from "vitest";
@@ -65,6 +66,20 @@ test("containers resolve names and reach the outside as the sandbox's policy all
   for (const network of ["bridge", "app_default"]) {
     expect(await sh(`docker run --rm --network ${network} tiny sh -c '${script}'`)).toBe("outside\nrefused\nrefused");
   }
+});
+
+test("a container's connection carries bulk both ways, and is reset by a pause though it only reads", async () => {
+  const server = await outside.far.listen(createServer(), 7001);
+  const connected = once(server, "connection");
+  const script = "cat /bin/sh /bin/sh | nc one.test 7001 > /out/echoed";
+  await sh(`docker run --detach --name reader --volume ~/echo:/out tiny sh -c '${script}'`);
+  const [socket] = await connected;
+  socket.on("error", () => {}).pipe(socket);
+  await sh("until cat /bin/sh /bin/sh | cmp -s - echo/echoed; do sleep 0.2; done");
+  expect(await sh("docker inspect --format '{{.State.Running}}' reader")).toBe("true");
+  await daemon.pause(id);
+  await daemon.resume(id);
+  await sh("docker wait reader; docker rm reader");
 });
 
 test("a container can use the sandbox's secrets with no set-up", async () => {

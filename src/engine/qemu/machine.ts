@@ -1,6 +1,7 @@
 /** The virtual hardware, and the QEMU command line that makes it. */
 import { isDeepStrictEqual } from "node:util";
 import { z } from "zod";
+import { HARDWARE_ADDRESS, MTU } from "../../guest/card.ts";
 import type { Accel, Arch } from "../../host/arch.ts";
 import { MAX_VOLUMES } from "../../schema/sandboxes.ts";
 import { ARCHES } from "./arch.ts";
@@ -41,12 +42,25 @@ export interface Design {
   version: string;
 }
 
-function devicesOf(disks: number): string[] {
-  const pci = "disable-legacy=on,vectors=2";
+const PCI = "disable-legacy=on,vectors=2";
+/** The card's link is always up, and the guest has nothing to ask of it. */
+const CARD_LACKS = ["status", "ctrl_vq", "ctrl_rx", "ctrl_rx_extra", "ctrl_vlan", "ctrl_mac_addr", "guest_announce"];
+const CARD = [
+  `virtio-net-pci,${PCI},netdev=card,romfile=,mac=${HARDWARE_ADDRESS},host_mtu=${MTU}`,
+  ...CARD_LACKS.map((feature) => `${feature}=off`),
+].join(",");
+
+/** The machines of the first release have none. */
+export function hasCard({ devices }: Pick<Machine, "devices">): boolean {
+  return devices.includes(CARD);
+}
+
+/** All but the card, which comes last. */
+export function devicesOf(disks: number): string[] {
   return [
-    `virtio-serial-pci,${pci},max_ports=2`,
+    `virtio-serial-pci,${PCI},max_ports=2`,
     "virtserialport,chardev=channel,nr=1",
-    ...Array.from({ length: disks }, (_, i) => `virtio-blk-pci,${pci},id=disk${i},drive=none${i},num-queues=1`),
+    ...Array.from({ length: disks }, (_, i) => `virtio-blk-pci,${PCI},id=disk${i},drive=none${i},num-queues=1`),
   ];
 }
 
@@ -65,7 +79,7 @@ export function newMachine({ host, cpu, version }: Design, { cpuCores, memoryMiB
     processor: cpu.model === "host" ? host.processor : "",
     type: `${machineType}-${version},${machineOptions[hasOnlyGicV2 ? 1 : 0]}`,
     ...(accel === "kvm" ? { cpuModel: kvmCpu(arch, cpu.model), features: cpu.features } : { cpuModel: emulatedCpu }),
-    ...{ cpuCores, memoryMiB, disks, devices: devicesOf(disks) },
+    ...{ cpuCores, memoryMiB, disks, devices: [...devicesOf(disks), CARD] },
   };
 }
 
@@ -99,7 +113,7 @@ export function isOwnMachine(record: unknown): record is Machine {
   return (
     machineOptions.includes(options ?? "") &&
     machine.cpuModel === (machine.accel === "kvm" ? underKvm : emulatedCpu) &&
-    isDeepStrictEqual(machine.devices, devicesOf(machine.disks))
+    isDeepStrictEqual(machine.devices, [...devicesOf(machine.disks), ...(hasCard(machine) ? [CARD] : [])])
   );
 }
 
@@ -138,6 +152,7 @@ export function qemuArguments(machine: Machine, { name, boot }: { name: string; 
     // If the channel were connected any later, the guest would be told of that first thing after every load.
     ["-chardev", socket("channel", "on")],
     ["-chardev", socket("qmp", "off"), "-mon", "chardev=qmp,mode=control"],
+    hasCard(machine) ? ["-netdev", `stream,id=card,server=on,addr.type=unix,addr.path=${JAIL.writable}/card`] : [],
     ...Array.from({ length: machine.disks }, (_, i) => ["-blockdev", `null-co,node-name=none${i},read-zeroes=on`]),
     ...machine.devices.map((device) => ["-device", device]),
     boot

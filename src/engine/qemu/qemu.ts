@@ -8,6 +8,7 @@ import type { Duplex, Readable } from "node:stream";
 import { json } from "node:stream/consumers";
 import { setTimeout as sleep } from "node:timers/promises";
 import { z } from "zod";
+import type { Line } from "../../guest/channel.ts";
 import { syncPaths } from "../../host/sync.ts";
 import { messageOf } from "../../schema/errors.ts";
 import { newId } from "../../schema/ids.ts";
@@ -16,7 +17,7 @@ import { ARCHES } from "./arch.ts";
 import { joinCgroup } from "./cgroup.ts";
 import { VmDirectory } from "./directory.ts";
 import { bubblewrap, jailArguments } from "./jail.ts";
-import { type BlockNode, JAIL, layerNode, type Machine, qemuArguments } from "./machine.ts";
+import { type BlockNode, hasCard, JAIL, layerNode, type Machine, qemuArguments } from "./machine.ts";
 import type { MappedFiles } from "./mapped-files.ts";
 import { Process } from "./processes.ts";
 import { Qmp } from "./qmp.ts";
@@ -55,6 +56,8 @@ export class Qemu {
   readonly #qmp: Qmp;
   /** A connection to the agent's port that no session is using. */
   #channel: Duplex | undefined;
+  /** The one connection to its network card, which each session uses in turn. */
+  #card: Duplex | undefined;
   /** The name of its memory file, unless it was adopted. */
   #memoryFile: string | undefined;
   #isNew = false;
@@ -94,6 +97,7 @@ export class Qemu {
       ]);
       const started = await Qemu.#greet(directory, qemu, await dial(directory, qemu, "qmp"));
       [started.#channel, started.#memoryFile, started.#isNew] = [channel, basename(memoryFile), true];
+      if (hasCard(machine)) started.#card = await dial(directory, qemu, "card");
       await started.#openImage(imageLayers);
       return started;
     } catch (cause) {
@@ -104,11 +108,15 @@ export class Qemu {
     }
   }
 
-  /** Connects to a QEMU that is already running. */
+  /** Connects to a QEMU that is already running, and leaves its guest stopped. */
   static async adopt(directory: VmDirectory, process: Process): Promise<Qemu> {
     // A node that was out of touch with its database may have left it stopped.
     process.kill("SIGCONT");
-    return Qemu.#greet(directory, process, await directory.connect("qmp"));
+    const adopted = await Qemu.#greet(directory, process, await directory.connect("qmp"));
+    // Only a stop clears a frame that the last daemon had no room for, and the card sends no other until then.
+    await adopted.stop();
+    adopted.#card = await directory.connect("card").catch(() => undefined);
+    return adopted;
   }
 
   static async #greet(directory: VmDirectory, process: Process, monitor: Socket): Promise<Qemu> {
@@ -142,10 +150,10 @@ export class Qemu {
   }
 
   /** A connection to the agent's port. Only one works at a time. */
-  async connectChannel(): Promise<Duplex> {
+  async connectChannel(): Promise<Line> {
     const socket = this.#channel ?? (await this.directory.connect("channel"));
     this.#channel = undefined;
-    return socket;
+    return Object.assign(socket, { card: this.#card });
   }
 
   /** Keeps a connection for the next session, so that the guest is not told of a new one. */
@@ -246,6 +254,7 @@ export class Qemu {
     this.#state = "disconnected";
     this.#qmp.close();
     this.#channel?.destroy();
+    this.#card?.destroy();
   }
 
   /** The signal is sent before this returns; the promise resolves once the process has gone. */

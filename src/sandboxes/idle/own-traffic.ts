@@ -11,7 +11,7 @@ export function forOwnTraffic(sandbox: Sandbox, guest: Guest): Guest {
   const counts = (): boolean => sandbox.row.idleWhen === "quiet";
   const replaced: Partial<Channel> = {
     request: (request, options) => channel.request(request, counts() ? options : { ...options, passive: true }),
-    onUse: () => void (counts() && channel.onUse()),
+    noteUse: () => void (counts() && channel.noteUse()),
   };
   const get = (_: Channel, name: keyof Channel): unknown => {
     const member = replaced[name] ?? channel[name];

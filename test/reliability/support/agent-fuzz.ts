@@ -8,7 +8,6 @@ import { ints, longs } from "../../../src/guest/batch.ts";
 import { encodeFrame, MAX_CHUNK, MAX_PAYLOAD, Op, PADDING, ReplyParser } from "../../../src/guest/wire.ts";
 import { packageRoot } from "../../../src/host/paths.ts";
 import { run } from "../../../src/host/programs.ts";
-import { KIND } from "../../../src/network/relay.ts";
 
 const AGENT = join(packageRoot, "agent");
 const HARNESS = join(AGENT, "fuzz", "harness.c");
@@ -42,14 +41,7 @@ const spawnHead = numbers(
 );
 const spawnRest = fc.constant(Buffer.from("note\0\0\0\0/\0sh\0-c\0A=b\0"));
 
-const relayed = fc.nat(12).map((serial) => (serial << 16) | 7);
-const record = fc.tuple(fc.nat(8), relayed, bytes).map(([kind, id, data]) => {
-  const hasBytes = kind < KIND.taken || kind === KIND.packet;
-  return Buffer.concat([ints(kind, id, data.length), data.subarray(0, hasBytes ? 20_000 : 0)]);
-});
-
 const BODIES = [
-  [Op.relay, fc.array(record)],
   [Op.calls, calls],
   [Op.spawn, fc.tuple(commandId, numbers(longs, word), spawnHead, spawnRest)],
   [Op.output, fc.tuple(commandId, numbers(longs, word, word))],
