@@ -21,6 +21,7 @@ import { correctClock, thaw } from "../../src/guest/system.ts";
 import { run } from "../../src/host/programs.ts";
 import { syncPaths } from "../../src/host/sync.ts";
 import { NAMESERVER } from "../../src/network/guest-side.ts";
+import { TorporError } from "../../src/schema/errors.ts";
 import { newId } from "../../src/schema/ids.ts";
 import type { GuestAssets } from "../../src/setup/assets.ts";
 import type { Subject } from "./subject.ts";
@@ -150,7 +151,7 @@ export class Ordinary implements Subject {
       ...["-global", "migration.store-global-state=off"],
       ...[...socket("channel"), ...socket("qmp"), "-mon", "chardev=qmp,mode=control"],
       ...["-blockdev", "qcow2,node-name=none0,file.driver=file,file.filename=disk,file.locking=off"],
-      ...["-netdev", "hubport,id=card,hubid=0"],
+      ...["-netdev", "user,id=card,restrict=on"],
       ...machine.devices.flatMap((device) => ["-device", device]),
     ];
     // It ends with this process, however that ends.
@@ -160,6 +161,7 @@ export class Ordinary implements Subject {
     const qmp = new Qmp(await dial(qemu, join(this.directory, "qmp")));
     const guest = new Guest(machine, this.#rig.assets.baseConfig);
     this.#live = { qemu, qmp, guest };
+    qmp.on("close", () => guest.channel.close(new TorporError("internal", "The yardstick's QEMU ended.")));
     const channel = await dial(qemu, join(this.directory, "channel"));
     await qmp.execute("qmp_capabilities");
     guest.channel.open(channel, { midFrame: false });

@@ -97,7 +97,7 @@ export class Qemu {
       ]);
       const started = await Qemu.#greet(directory, qemu, await dial(directory, qemu, "qmp"));
       [started.#channel, started.#memoryFile, started.#isNew] = [channel, basename(memoryFile), true];
-      if (hasCard(machine)) started.#card = await dial(directory, qemu, "card");
+      if (hasCard(machine)) await started.#connectCard();
       await started.#openImage(imageLayers);
       return started;
     } catch (cause) {
@@ -179,9 +179,7 @@ export class Qemu {
   /** Loads the devices, and runs the guest unless it is to stay `stopped`. Its memory and disks must be in place. */
   async load(devices: Uint8Array, { stopped }: { stopped: boolean }): Promise<void> {
     writeFileSync(this.directory.file("devices"), devices, { flag: "r+" });
-    const loaded = new Promise<void>((resolve) => {
-      this.#qmp.on("event", (name, { status }) => (stopped ? status === "completed" : name === "RESUME") && resolve());
-    });
+    const loaded = this.#event((name, { status }) => (stopped ? status === "completed" : name === "RESUME"));
     const events = { capabilities: [{ capability: "events", state: true }] };
     const asked = Promise.all([
       // A stop that comes before the load only keeps QEMU from running the guest afterwards.
@@ -267,6 +265,17 @@ export class Qemu {
   async destroy(): Promise<void> {
     await this.kill();
     await this.directory.remove();
+  }
+
+  /** QEMU crashes on a frame that comes just after it has begun to listen, and every load sends one. So this waits. */
+  async #connectCard(): Promise<void> {
+    const accepted = this.#event((name) => name === "NETDEV_STREAM_CONNECTED");
+    this.#card = await dial(this.directory, this.process, "card");
+    await this.unlessItDies(accepted);
+  }
+
+  #event(isAwaited: (name: string, data: Record<string, unknown>) => boolean): Promise<void> {
+    return new Promise((resolve) => this.#qmp.on("event", (name, data) => isAwaited(name, data) && resolve()));
   }
 
   #die(reason: string): void {
