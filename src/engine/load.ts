@@ -36,7 +36,7 @@ export async function attachDisks(storage: Storage, qemu: Qemu, state: SavedStat
   await qemu.attachDisks(await Promise.all(stacks));
 }
 
-/** Gives the device state. Inflating takes longer than copying, so several workers share packed deltas. */
+/** Gives the device state. Unpacking takes longer than copying, so several workers share packed deltas. */
 async function applyDelta(storage: Storage, qemu: Qemu, memory: Memory): Promise<Uint8Array> {
   const deltas = deltasOf(memory);
   const pool = unpackedBytes(deltas) > 32 * MIB ? storage.bulk : storage.quick;

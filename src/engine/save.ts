@@ -70,7 +70,7 @@ export async function finishDelta(
   const tail = deltaTail(pages, devices);
   appendFileSync(storage.blobs.path(id), tail);
   const delta = await storage.blobs.seal(id, { crc: crc32(tail, pages.crc), dataBytes: pages.size + tail.length });
-  return pages.chunks ? { ...delta, unpackedBytes: pageCount(pages.runs) * PAGE + devices.length } : delta;
+  return pages.packed ? { ...delta, unpackedBytes: pageCount(pages.runs) * PAGE + devices.length } : delta;
 }
 
 /** One delta that stands for these, which must have been verified. */

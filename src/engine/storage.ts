@@ -48,7 +48,8 @@ export class Storage {
   readonly states: States;
   /** For the little that a pause or resume usually moves, so that it never queues behind `bulk`. */
   readonly quick = new Pool(WORKER, 2);
-  readonly bulk = new Pool(WORKER, 1);
+  /** Starting a second thread would take as long as its half of a wake. */
+  readonly bulk = new Pool(WORKER, 2);
   /** For work that nobody is waiting for. Its threads give way to all others. */
   readonly idle = new Pool(WORKER, 0, { givesWay: true });
   readonly hostPageBytes = Number(execFileSync("getconf", ["PAGESIZE"]));

@@ -2,13 +2,14 @@
  * A delta file: the pages that changed since the save before it, then their runs, then the device state, then the byte
  * lengths of those last two. A guest's memory is a memory file with a chain of them on top.
  *
- * In a packed one, the device state is deflated, as is each chunk of the pages unless that gains little. The
- * chunks' lengths then come before the runs, and the runs' length has its lowest bit set.
+ * In a packed one, the device state is deflated, and each chunk of the pages is compressed unless that gains little. The
+ * chunks' lengths then come before the runs, and the lowest three bits of the runs' length name the chunks' codec.
  *
  * These calls block, so they run in a worker.
  */
-import { fstatSync } from "node:fs";
+import { fstatSync, rmSync } from "node:fs";
 import { crc32, deflateRawSync, inflateRawSync } from "node:zlib";
+import { type Codec, codecOf, DEFLATE, LZ4 } from "./codecs.ts";
 import {
   File,
   type MappedMemory,
@@ -25,20 +26,23 @@ import {
 const CHUNK_PAGES = 256;
 const CHUNK_BYTES = CHUNK_PAGES * PAGE;
 const READ_AHEAD_BYTES = 64 * PAGE;
-const PACKED = 1;
-/** A chunk that deflates to more than this share of itself is not worth inflating. */
+const CODEC_BITS = 7;
+/** A chunk that is compressed to more than this share of itself is not worth unpacking. */
 const WORTH_PACKING = 0.9;
+/** A wake that had to inflate more would be slower than reading all of the memory from a plain file. */
+const MOST_DEFLATED_BYTES = 16 * CHUNK_BYTES;
 /** Every other page of 64 GiB, and more devices than QEMU may write. */
 const MAX_TAIL_BYTES = { runs: 2 ** 26, devices: 2 ** 24 };
 const chunk = Buffer.allocUnsafeSlow(CHUNK_BYTES);
 const staged = Buffer.allocUnsafeSlow(CHUNK_BYTES);
+const packedChunk = Buffer.allocUnsafeSlow(CHUNK_BYTES);
 const original = Buffer.allocUnsafeSlow(CHUNK_BYTES);
 
 /** A delta file that still lacks its tail. */
 export interface DeltaPages {
   runs: Runs;
-  /** The length of each chunk in the file, if it is packed. */
-  chunks?: Uint32Array | undefined;
+  /** With the length of each chunk in the file. */
+  packed?: { codecId: number; chunks: Uint32Array } | undefined;
   size: number;
   crc: number;
 }
@@ -49,24 +53,28 @@ function bytesOf(numbers: Uint32Array): Uint8Array {
   return new Uint8Array(numbers.buffer, numbers.byteOffset, numbers.byteLength);
 }
 
-export function deltaTail({ runs, chunks }: DeltaPages, deviceState: Uint8Array): Buffer {
-  const devices = chunks ? deflateRawSync(deviceState) : deviceState;
-  const lengths = Uint32Array.of(runs.byteLength + (chunks ? PACKED : 0), devices.length);
-  return Buffer.concat([bytesOf(chunks ?? new Uint32Array()), bytesOf(runs), devices, bytesOf(lengths)]);
+export function deltaTail({ runs, packed }: DeltaPages, deviceState: Uint8Array): Buffer {
+  const devices = packed ? deflateRawSync(deviceState) : deviceState;
+  const lengths = Uint32Array.of(runs.byteLength + (packed?.codecId ?? 0), devices.length);
+  return Buffer.concat([bytesOf(packed?.chunks ?? new Uint32Array()), bytesOf(runs), devices, bytesOf(lengths)]);
 }
+
+class TooSlowToInflate extends Error {}
 
 /** Writes pages, which must come in order. */
 class PageWriter implements Disposable {
   readonly #file: File;
   readonly #runs = new RunList();
-  readonly #chunks: number[] | undefined;
+  readonly #codec: Codec | undefined;
+  readonly #chunks: number[] = [];
+  #packedBytes = 0;
   #size = 0;
   #crc = 0;
   #held = 0;
 
-  constructor(path: string, packed: boolean) {
+  constructor(path: string, codec?: Codec) {
     this.#file = new File(path, "wx");
-    this.#chunks = packed ? [] : undefined;
+    this.#codec = codec;
   }
 
   add(page: number, from: Buffer, at: number): void {
@@ -77,8 +85,8 @@ class PageWriter implements Disposable {
 
   finish(): DeltaPages {
     if (this.#held) this.#flush();
-    const chunks = this.#chunks && Uint32Array.from(this.#chunks);
-    return { runs: this.#runs.finish(), chunks, size: this.#size, crc: this.#crc };
+    const packed = this.#codec && { codecId: this.#codec.id, chunks: Uint32Array.from(this.#chunks) };
+    return { runs: this.#runs.finish(), packed, size: this.#size, crc: this.#crc };
   }
 
   [Symbol.dispose](): void {
@@ -87,9 +95,11 @@ class PageWriter implements Disposable {
 
   #flush(): void {
     const pages = staged.subarray(0, this.#held);
-    const deflated = this.#chunks && deflateRawSync(pages, { chunkSize: CHUNK_BYTES });
-    const bytes = deflated && deflated.length < WORTH_PACKING * pages.length ? deflated : pages;
-    this.#chunks?.push(bytes.length);
+    const packed = this.#codec?.pack(pages);
+    const bytes = packed && packed.length < WORTH_PACKING * pages.length ? packed : pages;
+    if (bytes === packed) this.#packedBytes += bytes.length;
+    if (this.#codec === DEFLATE && this.#packedBytes > MOST_DEFLATED_BYTES) throw new TooSlowToInflate();
+    this.#chunks.push(bytes.length);
     this.#file.write(bytes, this.#size);
     this.#crc = crc32(bytes, this.#crc);
     this.#size += bytes.length;
@@ -97,13 +107,30 @@ class PageWriter implements Disposable {
   }
 }
 
+/** Packs them as small as a quick wake allows, so `addPages` may be called a second time. */
+function writePages(path: string, packed: boolean, addPages: (writer: PageWriter) => void): DeltaPages {
+  const write = (codec?: Codec): DeltaPages => {
+    using writer = new PageWriter(path, codec);
+    addPages(writer);
+    return writer.finish();
+  };
+  try {
+    return write(packed ? DEFLATE : undefined);
+  } catch (error) {
+    if (!(error instanceof TooSlowToInflate)) throw error;
+    rmSync(path);
+    return write(LZ4);
+  }
+}
+
 class Delta {
   readonly runs: Runs;
   readonly devices: Uint8Array;
-  /** The length of its pages, once inflated. */
+  /** The length of its pages, once unpacked. */
   readonly pageBytes: number;
   /** Where each chunk starts and the last one ends, if it is packed. */
   readonly starts: number[] | undefined;
+  readonly #codec: Codec | undefined;
   readonly #file: File;
   #buffer: Buffer = Buffer.allocUnsafeSlow(READ_AHEAD_BYTES);
   /** Which bytes of the pages are in the buffer. */
@@ -120,13 +147,18 @@ class Delta {
       return bytes;
     };
     const [runBytes = 0, deviceBytes = 0] = new Uint32Array(takeLast(8).buffer);
-    if (runBytes % 8 > PACKED || runBytes > MAX_TAIL_BYTES.runs || deviceBytes > MAX_TAIL_BYTES.devices)
+    this.#codec = codecOf(runBytes & CODEC_BITS);
+    if (
+      (runBytes & CODEC_BITS && !this.#codec) ||
+      runBytes > MAX_TAIL_BYTES.runs ||
+      deviceBytes > MAX_TAIL_BYTES.devices
+    )
       throw new RangeError("a delta's tail is malformed");
     const devices = takeLast(deviceBytes);
-    this.devices = runBytes & PACKED ? inflateRawSync(devices, { maxOutputLength: MAX_TAIL_BYTES.devices }) : devices;
-    this.runs = new Uint32Array(takeLast(runBytes & ~PACKED).buffer);
+    this.devices = this.#codec ? inflateRawSync(devices, { maxOutputLength: MAX_TAIL_BYTES.devices }) : devices;
+    this.runs = new Uint32Array(takeLast(runBytes & ~CODEC_BITS).buffer);
     this.pageBytes = pageCount(this.runs) * PAGE;
-    if (runBytes & PACKED) {
+    if (this.#codec) {
       const starts = [0];
       for (const length of new Uint32Array(takeLast(4 * Math.ceil(this.pageBytes / CHUNK_BYTES)).buffer)) {
         if (length > CHUNK_BYTES) throw new RangeError("a delta has too long a chunk");
@@ -154,13 +186,12 @@ class Delta {
     const [at, most] = this.starts ? [from - (from % CHUNK_BYTES), CHUNK_BYTES] : [from, READ_AHEAD_BYTES];
     const length = Math.min(most, this.pageBytes - at);
     if (from >= this.pageBytes) throw new RangeError("a page lies outside its delta");
-    if (this.starts) {
+    if (this.starts && this.#codec) {
       const [start = 0, end = 0] = this.starts.slice(at / CHUNK_BYTES, at / CHUNK_BYTES + 2);
-      const stored = Buffer.allocUnsafeSlow(end - start);
+      const isRaw = end - start === length;
+      const stored = isRaw ? Buffer.allocUnsafeSlow(length) : packedChunk.subarray(0, end - start);
       this.#file.read(stored, start);
-      // With a byte to spare, the whole chunk is inflated in one step and into one buffer.
-      const bounds = { chunkSize: length + 1, maxOutputLength: length };
-      this.#buffer = stored.length === length ? stored : inflateRawSync(stored, bounds);
+      this.#buffer = isRaw ? stored : this.#codec.unpack(stored, length);
       if (this.#buffer.length !== length) throw new RangeError("a chunk of a delta is too short");
     } else {
       this.#file.read(this.#buffer.subarray(0, length), at);
@@ -256,22 +287,22 @@ export function writeDeltaPages(
 ): DeltaPages {
   using source = new File(memoryPath(memory));
   using base = earlier.base ? new File(earlier.base) : undefined;
-  using chain = new Chain(earlier.deltas);
-  using writer = new PageWriter(output, packed);
   const isKnown = new Uint8Array(CHUNK_PAGES);
   const found = (offset: number, length: number): void => void isKnown.fill(1, offset, offset + length);
-  for (const [page, count] of pieces(written, CHUNK_PAGES)) {
-    const [now, before] = [chunk.subarray(0, count * PAGE), original.subarray(0, count * PAGE)];
-    source.read(now, memory.address + page * PAGE);
-    isKnown.fill(0, 0, count);
-    chain.read(before, page, found);
-    for (let i = 0, at = 0; i < count; i++, at += PAGE) {
-      if (!isKnown[i]) base?.read(before.subarray(at, at + PAGE), (page + i) * PAGE);
-      if ((isKnown[i] || base) && now.compare(before, at, at + PAGE, at, at + PAGE) === 0) continue;
-      writer.add(page + i, now, at);
+  return writePages(output, packed, (writer) => {
+    using chain = new Chain(earlier.deltas);
+    for (const [page, count] of pieces(written, CHUNK_PAGES)) {
+      const [now, before] = [chunk.subarray(0, count * PAGE), original.subarray(0, count * PAGE)];
+      source.read(now, memory.address + page * PAGE);
+      isKnown.fill(0, 0, count);
+      chain.read(before, page, found);
+      for (let i = 0, at = 0; i < count; i++, at += PAGE) {
+        if (!isKnown[i]) base?.read(before.subarray(at, at + PAGE), (page + i) * PAGE);
+        if ((isKnown[i] || base) && now.compare(before, at, at + PAGE, at, at + PAGE) === 0) continue;
+        writer.add(page + i, now, at);
+      }
     }
-  }
-  return writer.finish();
+  });
 }
 
 /** Writes the pages of a chain as one delta, and gives what its tail needs. */
@@ -280,16 +311,17 @@ export function copyDeltas(
   output: string,
   packed: boolean,
 ): { pages: DeltaPages; devices: Uint8Array } {
-  using chain = new Chain(paths);
-  using writer = new PageWriter(output, packed);
-  for (const [page, count] of pieces(chain.runs, CHUNK_PAGES)) {
-    chain.read(chunk.subarray(0, count * PAGE), page);
-    for (let i = 0; i < count; i++) writer.add(page + i, chunk, i * PAGE);
-  }
-  return { pages: writer.finish(), devices: chain.devices };
+  const pages = writePages(output, packed, (writer) => {
+    using chain = new Chain(paths);
+    for (const [page, count] of pieces(chain.runs, CHUNK_PAGES)) {
+      chain.read(chunk.subarray(0, count * PAGE), page);
+      for (let i = 0; i < count; i++) writer.add(page + i, chunk, i * PAGE);
+    }
+  });
+  return { pages, devices: readDevices(paths).devices };
 }
 
-/** Throws unless a file from elsewhere is a delta of such a memory, with at most `maxBytes` once inflated. Gives that size. */
+/** Throws unless a file from elsewhere is a delta of such a memory, with at most `maxBytes` once unpacked. Gives that size. */
 export function checkDelta(path: string, memoryBytes: number, maxBytes: number): { packed: boolean; bytes: number } {
   using file = new File(path);
   const delta = new Delta(file);
@@ -315,7 +347,7 @@ export function readDevices(paths: readonly string[]): { devices: Uint8Array; ha
 export function applyDelta(paths: readonly string[], memory: MappedMemory, { part, parts }: Share): Uint8Array {
   using chain = new Chain(paths);
   using target = new File(memoryPath(memory), "r+");
-  // Each worker takes one stretch, so that few chunks are inflated twice.
+  // Each worker takes one stretch, so that few chunks are unpacked twice.
   const pagesEach = Math.ceil(pageCount(chain.runs) / parts);
   let passed = 0;
   for (const [page, count] of pieces(chain.runs, CHUNK_PAGES)) {
