@@ -65,14 +65,31 @@ test("merged layers keep scattered writes, zeros and discards, for the sandbox a
   }
 });
 
-test("a large difference is folded into a memory file, under a running VM too, and stays right", async () => {
+test("layers that are merged during a save are not brought back by it", async () => {
+  const id = await daemon.create();
+  const snapshot = async () => (await daemon.post(`sandboxes/${id}/snapshots`)).id;
+  const layersOf = (holder) => daemon.stateOf(holder).disks[0].layers.map((layer) => layer.id);
+  // These are large enough that the next save begins before they have been merged.
+  for (const round of range(4)) await daemon.sh(id, `yes | head -c 6M > ${round}`).then(snapshot);
+  const pid = daemon.pidOf(id);
+  process.kill(pid, "SIGSTOP");
+  const saving = snapshot();
+  await until(() => ownLayers(id) === 1);
+  const merged = layersOf(id);
+  process.kill(pid, "SIGCONT");
+  expect(layersOf(await saving).slice(0, merged.length)).toEqual(merged);
+});
+
+test("a large difference is folded into a memory file, under a running VM too, but not for a snapshot", async () => {
   const id = await daemon.create();
   const memory = await startMemory(daemon, id);
   const template = daemon.stateOf(id).memory.base.id;
   const filled = await fillMemory(daemon, id, 70);
+  const snapshot = await daemon.post(`sandboxes/${id}/snapshots`);
   await cycle(id);
   await memory("while folding");
   await until(() => daemon.stateOf(id).memory.base.id !== template);
+  expect(daemon.stateOf(snapshot.id).memory.base.id).toBe(template);
   for (const round of range(2)) await memory(round).then(() => cycle(id));
   expect(daemon.stateOf(id).memory.delta.size).toBeLessThan(16 * MIB);
   expect([await memory(), await daemon.sh(id, filled.check)]).toEqual(["while folding 1 2", filled.sum]);

@@ -11,7 +11,7 @@ const write = (name, mebibytes) =>
   `head -c 1M /dev/urandom > /dev/shm/one; for i in $(seq ${mebibytes}); do echo /dev/shm/one; done | xargs cat > ${name}; rm /dev/shm/one; sync; cksum ${name}`;
 
 async function shrunkMiB(id) {
-  const isDone = ({ shrunk, memory }) => shrunk?.includes(memory.delta.id);
+  const isDone = ({ shrunk, memory, disks }) => shrunk?.includes((memory?.delta ?? disks[0].layers.at(-1)).id);
   await until(() => isDone(daemon.stateOf(id)), 200_000);
   return (await daemon.sandbox(id)).storedBytes / MIB;
 }
@@ -44,6 +44,19 @@ test("a sleeper stores a file once, and gives it back when it is deleted", async
   expect(await sleepAndShrink(id)).toBeLessThan(6);
   await daemon.resume(id);
   await witness.check();
+});
+
+test("a pause that kept only files gives back the deleted ones, and a large disk adds little", {
+  tags: "slow",
+}, async () => {
+  const { id: checkpointId } = await daemon.post(`sandboxes/${await daemon.create()}/checkpoints`);
+  const id = await daemon.create({ checkpointId, diskGiB: 40 });
+  const sum = await daemon.sh(id, write("kept", 3));
+  await daemon.sh(id, `${write("gone", 20)}; rm gone`);
+  const paused = (await daemon.post(`sandboxes/${id}/pause?wait=true`, { memory: false })).storedBytes / MIB;
+  expect(await shrunkMiB(id)).toBeLessThan(paused - 20);
+  await daemon.resume(id);
+  expect(await daemon.sh(id, "cksum kept")).toBe(sum);
 });
 
 test("a memory file of its own goes back onto its template's, compressed, and damage to that is refused", {

@@ -1,6 +1,5 @@
 /** Rewrites states in the background, so that loading one costs the same after any number of saves. */
 
-import { LRUCache } from "lru-cache";
 import type { Logger } from "pino";
 import { allDone } from "../async/all-done.ts";
 import { unlessAborted } from "../async/deadline.ts";
@@ -133,8 +132,6 @@ export class Compactor {
   readonly #log: Logger;
   /** By top layer. A volume and its writer name the same ones, and one merge serves both. */
   readonly #merging = new Map<string, Promise<void>>();
-  /** By the last layer of the run. A save that was under way brings the run back, and a second merge would be stored too. */
-  readonly #done = new LRUCache<string, Merge>({ max: 1000 });
   readonly #waiting = new Set<string>();
   readonly #working = new Map<string, Promise<void>>();
   #closed = false;
@@ -190,23 +187,18 @@ export class Compactor {
       if (left < disk.layers.length && !this.#closed) this.#waiting.add(holder);
     }
     if (!state || !isRunnable(state)) return;
-    if (worthFolding(state.memory)) await fold(this.#storage, pins, state, { copying: true });
+    // Snapshots that keep the deltas would each get a memory file besides.
+    const isAlone = await this.#storage.states.hasOneOwner(state.memory.delta);
+    if (isAlone && worthFolding(state.memory)) await fold(this.#storage, pins, state, { copying: true });
     else for (const delta of deltasToUnpack(state.memory)) await repack(this.#storage, pins, delta, { packed: false });
   }
 
   async #merge(pins: StatePins, { sizeGiB }: Disk, run: Blob[]): Promise<void> {
-    const merge = { sizeGiB, run, merged: await mergedLayer(this.#storage, pins, sizeGiB, run) };
-    this.#done.set(run.at(-1)?.id ?? "", merge);
-    await putInPlace(this.#storage, merge);
+    await putInPlace(this.#storage, { sizeGiB, run, merged: await mergedLayer(this.#storage, pins, sizeGiB, run) });
   }
 
   async #mergeWhatFits(pins: StatePins, disk: Disk): Promise<void> {
     const top = disk.layers.at(-1)?.id ?? "";
-    for (const { id } of disk.layers.toReversed()) {
-      const done = this.#done.get(id);
-      if (done && withMerge(disk, done) !== disk && (await this.#storage.states.findBlob(done.merged.id, pins)))
-        return putInPlace(this.#storage, done);
-    }
     if (this.#merging.has(top)) return this.#merging.get(top);
     for (let run = filesToMerge(disk.layers); run.length >= MERGE_FROM_FILES; run = run.slice(1)) {
       if (this.#storage.disk.shortage(totalBytes(run))) continue;

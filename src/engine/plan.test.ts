@@ -18,7 +18,7 @@ test("a few small deltas are merged without the large one before them", () => {
 });
 
 test("after any run of saves the chain is short, and each byte was copied only a few times", () => {
-  const size = fc.integer({ min: 18, max: 30 }).map((bits) => 2 ** bits);
+  const size = fc.integer({ min: 16, max: 30 }).map((bits) => 2 ** bits);
   const holds = (pattern) => {
     const layers = [];
     let [written, copied] = [0, 0];

@@ -21,7 +21,7 @@ export function filesToMerge(chain: readonly Delta[]): Blob[] {
   const chosen: Blob[] = [];
   let bytes = 0;
   for (const file of chain.toReversed()) {
-    if (file.shared || (chosen.length > 0 && unpackedBytes([file]) > 2 * bytes + MIB)) break;
+    if (file.shared || (chosen.length > 0 && unpackedBytes([file]) > 2 * bytes + MIB / 4)) break;
     chosen.unshift(file);
     bytes = Math.max(bytes, unpackedBytes([file]));
   }
@@ -52,7 +52,7 @@ export function deltasToPack(memory: Memory): Delta[] {
   return deltasOf(memory).filter(({ shared, unpackedBytes, bytes }) => !shared && !unpackedBytes && bytes > MIB / 2);
 }
 
-/** The packed deltas that a save has just built on, and that each later one would have to inflate again. */
+/** The packed deltas that a save has just built on, and that each later one would have to unpack again. */
 export function deltasToUnpack({ earlier = [], delta }: Memory): Delta[] {
   return delta.unpackedBytes ? [] : earlier.filter(({ unpackedBytes }) => unpackedBytes);
 }

@@ -103,7 +103,15 @@ export class QemuVm implements Vm {
     const mayShrink =
       !runsOn && !base.shared && !storage.disk.shortage(base.bytes) && (await storage.states.hasOneOwner(base));
     const running = { qemu: this.#qemu, guest: this.guest };
-    return capture(storage, pins, running, from, { ...options, memory, mayShrink, disks: copy ? "copy" : "take" });
+    const how = { ...options, memory, mayShrink, disks: copy ? "copy" : "take" } as const;
+    const { state, synced } = await capture(storage, pins, running, from, how);
+    // Layers that have been merged meanwhile must not come back, or they would be merged and stored a second time.
+    const now = await pins.require(this.#owner);
+    const disks = state.disks.map((disk, i) => ({
+      ...disk,
+      layers: disk.layers.toSpliced(0, from.disks[i]?.layers.length ?? 0, ...(now.disks[i]?.layers ?? [])),
+    }));
+    return { state: { ...state, disks }, synced };
   }
 
   async continue(): Promise<void> {

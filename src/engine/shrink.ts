@@ -6,26 +6,29 @@
 import type { Logger } from "pino";
 import { unlessAborted } from "../async/deadline.ts";
 import { type Blob, totalBytes } from "../blobs/blobs.ts";
+import { mountVolume } from "../guest/boot.ts";
 import { Guest } from "../guest/guest.ts";
 import { freeze } from "../guest/system.ts";
 import { dropFileCache, trimDisk } from "../guest/unneeded.ts";
 import { hasCode, TorporError } from "../schema/errors.ts";
-import { MIB } from "../schema/units.ts";
+import { GIB, MIB } from "../schema/units.ts";
+import type { Running } from "./capture.ts";
 import { mergedLayer } from "./compact.ts";
-import type { ShrinkOptions } from "./engine.ts";
+import { DEFAULT_SIZE, type ShrinkOptions } from "./engine.ts";
 import { load, verifyState } from "./load.ts";
 import { worthAskingToDrop, worthAskingToTrim, worthRewriting } from "./plan.ts";
 import { lowerWeight } from "./qemu/cgroup.ts";
 import type { Qemu } from "./qemu/qemu.ts";
-import { liveBytes } from "./qemu/qemu-img.ts";
+import { CLUSTER_BYTES, liveBytes, writtenStretches } from "./qemu/qemu-img.ts";
 import type { Spares } from "./qemu/spares.ts";
 import { finishDelta, mappedMemory, rewriteDeltas, saveDisks, writeMemoryFile } from "./save.ts";
-import { answerOf } from "./start.ts";
+import { answerOf, connect } from "./start.ts";
 import {
   blobsOf,
   canRun,
   type Disk,
   deltasOf,
+  filesOnly,
   type Host,
   isRunnable,
   isSynced,
@@ -38,6 +41,7 @@ import {
   unpackedBytes,
 } from "./state.ts";
 import type { Storage } from "./storage.ts";
+import type { Templates } from "./templates.ts";
 
 /** A guest that takes longer, or writes more, is stored without its help. */
 const ANSWER_MS = 120_000;
@@ -47,6 +51,7 @@ const WATCH_MS = 100;
 export interface ShrinkParts {
   storage: Storage;
   spares: Spares;
+  templates: Templates;
   host: Host;
   log: Logger;
 }
@@ -101,32 +106,17 @@ async function savePacked(job: Job, qemu: Qemu, from: Memory): Promise<Memory> {
   return { ...from, base, earlier, delta: await finishDelta(storage, id, pages, devices) };
 }
 
-/** The state after its guest has trimmed these disks, and dropped its file cache. */
-async function askGuest(job: Job, state: Runnable, trimmed: number[]): Promise<Runnable> {
-  const { storage, spares, pins, signal } = job;
-  const qemu = await load(storage, spares, state, { stopped: true });
+/** Runs `work` on a throwaway copy that is stopped at first, and that gives way to all else on the node. */
+async function withCopy<T>(job: Job, state: Runnable, work: (qemu: Qemu) => Promise<T>): Promise<T> {
+  const qemu = await load(job.storage, job.spares, state, { stopped: true });
   const watch = setInterval(() => qemu.directory.writtenBytes() > MOST_WRITTEN_BYTES && qemu.process.kill(), WATCH_MS);
   try {
     qemu.process.setKilledFirst(true);
     qemu.process.lowerPriority();
     await lowerWeight(qemu.directory.id);
-    // This starts no new session, so one that is waiting for the sandbox can still continue on the result.
-    const guest = new Guest(state.memory.machine, state.defaults);
-    guest.channel.attach(await qemu.connectChannel());
-    await qemu.continue();
-    const ask = async (): Promise<boolean> => {
-      for (const disk of trimmed) await trimDisk(guest, disk);
-      await dropFileCache(guest);
-      return freeze(guest, state.disks.length, state.memory.machine.accel);
-    };
-    if (!(await unlessAborted(signal, answerOf(qemu, ask(), ANSWER_MS)))) throw new Error("it could not sync");
-    await qemu.stop();
-    const memory = await unlessAborted(signal, savePacked(job, qemu, state.memory));
-    const disks = await saveDisks(storage, pins, qemu.directory, state.disks, "take");
+    const result = await work(qemu);
     await qemu.ping();
-    // Any reply that was meant for the waiting session has ended this one.
-    guest.channel.ended.throwIfAborted();
-    return { ...state, memory, disks };
+    return result;
   } catch (cause) {
     if (qemu.process.alive || qemu.directory.writtenBytes() > MOST_WRITTEN_BYTES) throw cause;
     throw new TorporError("limit_exceeded", "The copy was killed, as it is first when memory runs out.", { cause });
@@ -134,6 +124,60 @@ async function askGuest(job: Job, state: Runnable, trimmed: number[]): Promise<R
     clearInterval(watch);
     await qemu.destroy();
   }
+}
+
+/** Lets a copy run for as long as `ask` takes, and gives its disks as they then are. It is left stopped. */
+async function disksAfter(
+  job: Job,
+  { qemu, guest }: Running,
+  state: Runnable,
+  ask: () => Promise<void>,
+): Promise<Disk[]> {
+  await qemu.continue();
+  const synced = ask().then(() => freeze(guest, state.disks.length, state.memory.machine.accel));
+  if (!(await unlessAborted(job.signal, answerOf(qemu, synced, ANSWER_MS)))) throw new Error("it could not sync");
+  await qemu.stop();
+  return saveDisks(job.storage, job.pins, qemu.directory, state.disks, "take");
+}
+
+function worthTrimming(job: Job, { layers }: Disk): boolean {
+  return worthAskingToTrim(split(job, layers)[1]);
+}
+
+/** A discard is stored too, so only the parts of the disk that its own layers have written to are trimmed. */
+async function trim(job: Job, guest: Guest, index: number, { layers, sizeGiB }: Disk): Promise<void> {
+  const paths = split(job, layers)[1].map((layer) => job.storage.blobs.path(layer));
+  await trimDisk(guest, index, await writtenStretches(job.storage.home, paths, sizeGiB * GIB), CLUSTER_BYTES);
+}
+
+/** The state after its guest has trimmed its disks, and dropped its file cache. */
+function askOwnGuest(job: Job, state: Runnable): Promise<Runnable> {
+  return withCopy(job, state, async (qemu) => {
+    // This starts no new session, so one that is waiting for the sandbox can still continue on the result.
+    const guest = new Guest(state.memory.machine, state.defaults);
+    guest.channel.attach(await qemu.connectChannel());
+    const disks = await disksAfter(job, { qemu, guest }, state, async () => {
+      for (const [i, disk] of state.disks.entries()) if (worthTrimming(job, disk)) await trim(job, guest, i, disk);
+      await dropFileCache(guest);
+    });
+    const memory = await unlessAborted(job.signal, savePacked(job, qemu, state.memory));
+    // Any reply that was meant for the waiting session has ended this one.
+    guest.channel.ended.throwIfAborted();
+    return { ...state, memory, disks };
+  });
+}
+
+/** A disk that was saved with no memory, after a fresh kernel has trimmed it. None of its programs runs. */
+async function askFreshKernel(job: Job, disk: Disk): Promise<Disk[]> {
+  const hardware = { ...DEFAULT_SIZE, diskGiB: disk.sizeGiB };
+  const state = await job.templates.withFreshKernel(job.pins, filesOnly([disk]), hardware);
+  return withCopy(job, state, async (qemu) => {
+    const running = await connect(qemu, state);
+    return disksAfter(job, running, state, async () => {
+      await mountVolume(running.guest, 0, { path: "/disk", readOnly: false }, disk.sizeGiB);
+      await trim(job, running.guest, 0, disk);
+    });
+  });
 }
 
 async function withoutDeadBlocks(job: Job, disk: Disk): Promise<Disk> {
@@ -152,10 +196,15 @@ async function withMergedDisks<T extends SavedState>(job: Job, state: T): Promis
 
 /** Undefined if the guest has too little to give back, or cannot help. */
 async function shrinkWithGuest(job: Job, state: SavedState): Promise<SavedState | undefined> {
-  if (!isRunnable(state) || !isSynced(state) || startsAfresh(state) || !canRun(job.host, state)) return undefined;
-  const trimmed = state.disks.flatMap(({ layers }, disk) => (worthAskingToTrim(split(job, layers)[1]) ? [disk] : []));
-  if (trimmed.length === 0 && !worthAskingToDrop(ownMemory(job, state.memory))) return undefined;
-  return withMergedDisks(job, await askGuest(job, state, trimmed));
+  const hasDiskToTrim = state.disks.some((disk) => worthTrimming(job, disk));
+  if (isRunnable(state)) {
+    if (!isSynced(state) || startsAfresh(state) || !canRun(job.host, state)) return undefined;
+    if (!hasDiskToTrim && !worthAskingToDrop(ownMemory(job, state.memory))) return undefined;
+    return withMergedDisks(job, await askOwnGuest(job, state));
+  }
+  const disks: Disk[] = [];
+  for (const disk of state.disks) disks.push(...(worthTrimming(job, disk) ? await askFreshKernel(job, disk) : [disk]));
+  return hasDiskToTrim ? withMergedDisks(job, { ...state, disks }) : undefined;
 }
 
 function ownMemory(job: Job, memory: Memory): Blob[] {

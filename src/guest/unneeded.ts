@@ -8,8 +8,6 @@ import { FD, OPTIONAL } from "./system.ts";
 const FITRIM = 0xc0185879;
 const EXT4_IOC_CHECKPOINT = 0x4004662b;
 const DISCARD_JOURNAL = 1;
-/** A layer can give back nothing smaller than one of its clusters. */
-const CLUSTER_BYTES = 64 * 1024;
 /** The kernel frees its records of files only after a grace period. */
 const GRACE_MS = 100;
 
@@ -18,12 +16,25 @@ function runQuietly(guest: Guest, what: string, compose: (batch: Batch) => void)
   return guest.run(what, compose, { urgent: true, thenQuiet: "sleep" });
 }
 
-/** Discards a disk's free blocks, and its journal, which holds only what has been written elsewhere too. */
-export function trimDisk(guest: Guest, disk: number): Promise<void> {
-  return runQuietly(guest, "trim a disk", (batch) => {
-    batch.call("ioctl", [FD.firstDisk + disk, FITRIM, longs(0, -1, CLUSTER_BYTES)], OPTIONAL);
-    batch.call("ioctl", [FD.firstDisk + disk, EXT4_IOC_CHECKPOINT, ints(DISCARD_JOURNAL)], OPTIONAL);
-  });
+/** A part of a disk, in bytes. */
+export interface Stretch {
+  from: number;
+  to: number;
+}
+
+/**
+ * Discards the free runs of at least `leastBytes` in these stretches of a disk, and its journal, which holds only what
+ * has been written elsewhere too.
+ */
+export async function trimDisk(guest: Guest, disk: number, stretches: Stretch[], leastBytes: number): Promise<void> {
+  const control = (request: number, argument: Buffer): Promise<void> =>
+    runQuietly(
+      guest,
+      "trim a disk",
+      (batch) => void batch.call("ioctl", [FD.firstDisk + disk, request, argument], OPTIONAL),
+    );
+  for (const { from, to } of stretches) await control(FITRIM, longs(from, to - from, leastBytes));
+  await control(EXT4_IOC_CHECKPOINT, ints(DISCARD_JOURNAL));
 }
 
 /** Frees the pages that can be read from a disk again. Only the cgroup's reclaim reaches those that a process maps. */

@@ -3,6 +3,7 @@ import {
   chmodSync,
   closeSync,
   constants,
+  existsSync,
   fstatSync,
   linkSync,
   mkdirSync,
@@ -22,11 +23,9 @@ import { bytesOnDisk } from "../../host/disk.ts";
 import { MIB } from "../../schema/units.ts";
 import { removeCgroup } from "./cgroup.ts";
 import { JAIL } from "./machine.ts";
-import { BLANK_LAYER_BYTES } from "./qemu-img.ts";
+import { CLUSTER_BYTES, isBlank } from "./qemu-img.ts";
 
 const O_PATH = 0o10000000;
-/** The least that a qcow2 file grows by. */
-const CLUSTER_BYTES = 64 * 1024;
 const LOG_TAIL_BYTES = 600;
 const MAX_LOG_BYTES = MIB;
 
@@ -107,12 +106,12 @@ export class VmDirectory {
   }
 
   hasWritten(disk: number): boolean {
-    return (statSync(this.topLayer(disk), { throwIfNoEntry: false })?.size ?? 0) > BLANK_LAYER_BYTES;
+    return existsSync(this.topLayer(disk)) && !isBlank(this.topLayer(disk));
   }
 
   /** What the VM has written to its disks since they were attached. */
   writtenBytes(): number {
-    const written = this.#topLayers().filter(({ size }) => size > BLANK_LAYER_BYTES);
+    const written = this.#topLayers().filter((_, disk) => this.hasWritten(disk));
     return written.reduce((sum, stat) => sum + bytesOnDisk(stat, CLUSTER_BYTES), 0);
   }
 

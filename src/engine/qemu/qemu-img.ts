@@ -1,27 +1,35 @@
 /** Work on qcow2 files. A broken-into QEMU may have written them, so qemu-img is jailed like QEMU itself. */
+import { closeSync, fstatSync, openSync, readSync } from "node:fs";
 import { chmod, open, readFile, rm, writeFile } from "node:fs/promises";
-import { run } from "../../host/programs.ts";
+import type { Stretch } from "../../guest/unneeded.ts";
+import { type RunOptions, run } from "../../host/programs.ts";
 import { bubblewrap, type Jail, jailArguments } from "./jail.ts";
 
-/** A blank layer fits in this, and the first cluster that is written lies beyond it. */
-export const BLANK_LAYER_BYTES = 4 * 64 * 1024;
+/**
+ * The least that a new layer grows by. A small write costs a cluster and a table of them, so this is a quarter of QEMU's
+ * default. It must not grow: a merge copies whole clusters, and would put zeros in the gaps between smaller ones.
+ */
+export const CLUSTER_BYTES = 16 * 1024;
+/** How much of a disk one table of clusters covers. */
+const TABLE_SPAN_BYTES = (CLUSTER_BYTES / 8) * CLUSTER_BYTES;
+const NEW_LAYER = ["-o", `cluster_size=${CLUSTER_BYTES}`];
 
 async function qemuImg(
   jail: Omit<Jail, "program">,
   content: Uint8Array,
   args: string[],
-  signal?: AbortSignal,
+  options: RunOptions = {},
 ): Promise<Buffer> {
   for (const path of Object.values(jail.writable)) {
     await writeFile(path, content, { flag: "wx" });
     await chmod(path, 0o666);
   }
-  return run(bubblewrap(), [...jailArguments({ ...jail, program: "qemu-img" }), ...args], { signal });
+  return run(bubblewrap(), [...jailArguments({ ...jail, program: "qemu-img" }), ...args], options);
 }
 
 export async function blankLayer(home: string, scratch: string, sizeGiB: number): Promise<Buffer> {
   try {
-    const args = ["create", "-q", "-f", "qcow2", "/out", `${sizeGiB}G`];
+    const args = ["create", "-q", "-f", "qcow2", ...NEW_LAYER, "/out", `${sizeGiB}G`];
     await qemuImg({ home, readOnly: {}, writable: { "/out": scratch } }, Buffer.alloc(0), args);
     return await readFile(scratch);
   } finally {
@@ -56,8 +64,26 @@ function stackOf(filenames: readonly string[]): string {
 /** The most that these layers would take as one: without what was overwritten or discarded. */
 export async function liveBytes(home: string, layers: readonly string[]): Promise<number> {
   const readOnly = inJail(layers);
-  const args = ["measure", "--output=json", "-O", "qcow2", stackOf(Object.keys(readOnly))];
+  const args = ["measure", "--output=json", "-O", "qcow2", ...NEW_LAYER, stackOf(Object.keys(readOnly))];
   return Number(JSON.parse(String(await qemuImg({ home, readOnly, writable: {} }, Buffer.alloc(0), args))).required);
+}
+
+/** The stretches of a disk in which these layers have data, in order, and widened to whole tables of clusters. */
+export async function writtenStretches(home: string, layers: readonly string[], diskBytes: number): Promise<Stretch[]> {
+  const readOnly = inJail(layers);
+  const stretches: Stretch[] = [];
+  const onOutput = (line: string): void => {
+    const [, start, length] = /"start": (\d+), "length": (\d+),.*"data": true/.exec(line) ?? [];
+    if (!start) return;
+    const from = Math.floor(Number(start) / TABLE_SPAN_BYTES) * TABLE_SPAN_BYTES;
+    const to = Math.min(diskBytes, Math.ceil((Number(start) + Number(length)) / TABLE_SPAN_BYTES) * TABLE_SPAN_BYTES);
+    const last = stretches.at(-1);
+    if (last && from <= last.to) last.to = Math.max(last.to, to);
+    else if (from < to) stretches.push({ from, to });
+  };
+  const args = ["map", "--output=json", stackOf(Object.keys(readOnly))];
+  await qemuImg({ home, readOnly, writable: {} }, Buffer.alloc(0), args, { onOutput });
+  return stretches;
 }
 
 /**
@@ -67,7 +93,19 @@ export async function liveBytes(home: string, layers: readonly string[]): Promis
 export async function mergeLayers({ home, layers, blank, output, scratch, signal }: Merge): Promise<void> {
   const readOnly = inJail(layers);
   const args = ["commit", "-q", "-d", "-b", "/out", stackOf(["/out", ...Object.keys(readOnly), "/top"])];
-  await qemuImg({ home, readOnly, writable: { "/out": output, "/top": scratch } }, blank, args, signal);
+  await qemuImg({ home, readOnly, writable: { "/out": output, "/top": scratch } }, blank, args, { signal });
+}
+
+/** A blank layer has three clusters and then its first table. Whatever is written to it lies beyond those. */
+export function isBlank(path: string): boolean {
+  const [fd, header] = [openSync(path, "r"), Buffer.alloc(40)];
+  try {
+    readSync(fd, header, 0, header.length, 0);
+    const [clusterBytes, tableBytes] = [2 ** header.readUInt32BE(20), 8 * header.readUInt32BE(36)];
+    return fstatSync(fd).size <= (3 + Math.ceil(tableBytes / clusterBytes)) * clusterBytes;
+  } finally {
+    closeSync(fd);
+  }
 }
 
 /** The size of the disk that a qcow2 file stands for. */
