@@ -1,5 +1,8 @@
+import { rmSync } from "node:fs";
 import { CreateBucketCommand, ListObjectsV2Command } from "@aws-sdk/client-s3";
 import { afterAll, beforeAll, expect, test, vi } from "vitest";
+import { whollyCopied } from "../../src/blobs/copies.ts";
+import { ownBlobs } from "../../src/engine/state.ts";
 import { until } from "../support/api.ts";
 import { range } from "../support/checks.ts";
 import { ClockedDaemon } from "../support/clocked.ts";
@@ -39,6 +42,33 @@ test("layers that are wholly in S3 are merged once for a volume and its writer, 
   merges.mockRestore();
   await daemon.remove(id);
   await daemon.delete("volumes/data");
+});
+
+test("a sleeper that is wholly in S3 stays so as it is shrunk, and wakes from there", async () => {
+  const id = await daemon.create();
+  const sum = await daemon.sh(id, "yes $RANDOM | head -c 6M | tee kept > gone; sync; rm gone; cksum kept");
+  const { storedBytes } = await daemon.pause(id);
+  const isReplicated = async () => (await daemon.sandbox(id)).replicated;
+  await until(isReplicated, 180_000);
+  const { states, engine, sandboxes } = daemon.daemon.parts;
+  await engine.cache.drop(id);
+  const replace = states.replace.bind(states);
+  const stayedCopied = [];
+  const swaps = vi.spyOn(states, "replace").mockImplementation(async (tx, holder, state) => {
+    await replace(tx, holder, state);
+    stayedCopied.push((await whollyCopied(tx, [holder])).has(holder));
+  });
+  await daemon.pass(31_000);
+  await until(() => sandboxes.shrinker.work().then(() => daemon.stateOf(id).shrunk), 180_000);
+  swaps.mockRestore();
+  expect(new Set(stayedCopied)).toEqual(new Set([true]));
+  expect((await daemon.sandbox(id)).storedBytes).toBeLessThan(storedBytes / 2);
+
+  const { path, ...state } = daemon.stateOf(id);
+  for (const blob of ownBlobs(state)) rmSync(path(blob));
+  await daemon.resume(id);
+  expect(await daemon.sh(id, "cksum kept")).toBe(sum);
+  await daemon.remove(id);
 });
 
 test("a daemon that is given another bucket copies its saved state there, and trusts no copy in the old one", async () => {

@@ -8,8 +8,10 @@ import { runAsRoot } from "../../../src/setup/apt.ts";
 import { until } from "../../support/api.ts";
 import { TestDaemon } from "../../support/daemon.ts";
 import { audit } from "./audit.ts";
-import { OPERATIONS, SHRINKING } from "./operations.ts";
+import { OPERATIONS, SHRINKING, TRAVELLING } from "./operations.ts";
 import { Witness } from "./witness.ts";
+
+const ALL = { ...OPERATIONS, ...SHRINKING, ...TRAVELLING };
 
 export type Fault = "daemon" | "qemu" | "disk";
 
@@ -92,9 +94,9 @@ class FaultyDaemon extends TestDaemon {
   }
 
   /** `at` is a step's number, or its name, as `commit` or `commit 2`. Gives the names of the steps reached. */
-  async trial(name: keyof typeof OPERATIONS | keyof typeof SHRINKING, fault: Fault, at: number | string) {
+  async trial(name: keyof typeof ALL, fault: Fault, at: number | string) {
     const witness = await this.#subject();
-    const operation = await { ...OPERATIONS, ...SHRINKING }[name]({ daemon: this, witness, origin: this.#origin });
+    const operation = await ALL[name]({ daemon: this, witness, origin: this.#origin });
     await audit(this);
     const before = await this.sandbox(witness.id);
     await this.arm({ fault, at, filler: this.#filler, pids: this.vms().flatMap(({ pid }) => pid ?? []) });

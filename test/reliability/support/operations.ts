@@ -131,3 +131,28 @@ export const SHRINKING = {
     ({ shrunk }) => shrunk,
   ),
 };
+
+async function exportOf(daemon, path: string) {
+  const response = await daemon.fetch("GET", `${path}/export`);
+  if (!response.ok) throw new Error((await response.json()).error.message);
+  return response.body;
+}
+
+/** Each moves a few hundred MiB. */
+export const TRAVELLING = {
+  export: ({ daemon, witness }) => ({
+    act: async () => (await exportOf(daemon, `sandboxes/${witness.id}`)).pipeTo(new WritableStream()),
+  }),
+
+  import({ daemon, origin }) {
+    const name = `imported-${randomUUID()}`;
+    return {
+      act: async () => daemon.post(`imports?name=${name}`, await exportOf(daemon, `snapshots/${origin.snapshotId}`)),
+      async copies(acknowledged) {
+        const made = (await daemon.get("sandboxes")).items.filter((sandbox) => sandbox.name === name);
+        expectAllOrNone(made, 1, acknowledged);
+        return made.map(({ id }) => origin.witness.copy(id));
+      },
+    };
+  },
+};
