@@ -5,6 +5,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { Sandbox, Torpor } from "../../src/clients/sdk/index.ts";
 import { Process } from "../../src/engine/qemu/processes.ts";
 import { MIB } from "../../src/schema/units.ts";
+import { heap } from "./heap.ts";
 import {
   type Bench,
   type Cycles,
@@ -18,7 +19,7 @@ import {
   timed,
 } from "./measure.ts";
 import { Ordinary } from "./ordinary.ts";
-import { shrunk, sleepers, steps } from "./stored.ts";
+import { shrunk, sleepers, steps, turns } from "./stored.ts";
 import { askHolder, type Subject, startHolding } from "./subject.ts";
 import { creates, wakes } from "./wakes.ts";
 
@@ -205,4 +206,19 @@ async function resting(bench: Bench): Promise<Row[]> {
   ];
 }
 
-export const CASES = { wakes, creates, idle, holding, freed, large, copies, crowd, resting, sleepers, steps, shrunk };
+export const CASES = {
+  wakes,
+  creates,
+  idle,
+  holding,
+  heap,
+  freed,
+  large,
+  copies,
+  crowd,
+  resting,
+  sleepers,
+  turns,
+  steps,
+  shrunk,
+};

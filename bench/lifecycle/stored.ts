@@ -8,6 +8,7 @@ import { TemporaryDaemon } from "../../src/bin/temporary-daemon.ts";
 import { type Sandbox, Torpor } from "../../src/clients/sdk/index.ts";
 import { parseState } from "../../src/engine/state.ts";
 import { bytesOnDisk } from "../../src/host/disk.ts";
+import { packageRoot } from "../../src/host/paths.ts";
 import { MIB } from "../../src/schema/units.ts";
 import { type Bench, fewer, type Row, summarize, timed } from "./measure.ts";
 import { Ordinary } from "./ordinary.ts";
@@ -22,13 +23,21 @@ const HOLD_100_MIB = `mkfifo /dev/shm/ready; python3 -c '
 import sys, time
 held = bytearray(open(sys.executable, "rb").read(4 << 20).ljust(4 << 20)) * 25
 open("/dev/shm/ready", "w").close(); time.sleep(1e9)' >/dev/null 2>&1 & cat /dev/shm/ready`;
-/** Stands for a development server: Node, with a heap of modules that it has read. */
-const SERVER = `node -e '
-const modules = Array.from({ length: 100000 }, (_, i) => ({ id: "src/" + i + ".js", code: ("export const v" + i + " = " + Math.random() + ";").repeat(3).split(" ") }));
-require("http").createServer((_, response) => response.end(JSON.stringify(modules.slice(0, 100)))).listen("socket")' >/dev/null 2>&1 &
-until [ -S socket ]; do sleep 0.2; done; git init -q .; git config user.name bench; git config user.email bench@localhost`;
-const TURN =
-  "head -c 105K /dev/urandom | base64 >$RANDOM.js; git add *.js; git commit -qm turn; curl -sf --unix-socket socket localhost/";
+/** What Vite's development server needs, of the packages that this project's tests bring. */
+const VITE_PACKAGES =
+  /^(vite|@?rolldown|@oxc-project|lightningcss.*|detect-libc|postcss|nanoid|picocolors|source-map-js|picomatch|tinyglobby|fdir)$/;
+const SERVER = `echo '<script type="module" src="/main.js"></script>' >index.html; touch main.js
+git init -q .; git config user.name bench; git config user.email bench@localhost
+node node_modules/vite/bin/vite.js --host 127.0.0.1 >/dev/null 2>&1 &
+until curl -sf 127.0.0.1:5173 >/dev/null; do kill -0 $! || exit; sleep 0.5; done`;
+/** Writes a module of 140 KiB, which Git stores again, and has the server transform it. */
+const TURN = `name=$RANDOM.js; echo "export default '$(head -c 105K /dev/urandom | base64 -w0)';" >$name
+echo "import './$name';" >>main.js; git add *.js; git commit -qm turn
+curl -sf 127.0.0.1:5173/main.js 127.0.0.1:5173/$name >/dev/null`;
+
+const TIMED_STEPS = 10;
+/** Before a step that is timed, so that it does not pay for the merging after the ones before. */
+const THINKING_MS = 500;
 
 /** A daemon with no warm cache, which shrinks a sleeper at once rather than half a minute later. */
 class Shrinking implements AsyncDisposable {
@@ -71,6 +80,38 @@ class Shrinking implements AsyncDisposable {
 const sh = (sandbox: Sandbox, command: string): Promise<unknown> =>
   sandbox.exec(command, { check: true, timeoutSecs: 600 });
 
+/** Gives the name of an image that has Vite installed. */
+async function imageWithVite(torpor: Torpor): Promise<string> {
+  const modules = join(packageRoot, "node_modules");
+  const packages = readdirSync(modules).filter((name) => VITE_PACKAGES.test(name));
+  if (!packages.includes("vite")) throw new Error("This case needs a checkout of Torpor, after `npm install`.");
+  await using sandbox = await torpor.create();
+  for (const name of packages) await sandbox.upload(join(modules, name), `node_modules/${name}`);
+  await torpor.images.import({ name: "vite", checkpointId: (await sandbox.checkpoint()).id });
+  return "vite";
+}
+
+export async function turns(bench: Bench): Promise<Row[]> {
+  await using daemon = new Shrinking(bench);
+  const torpor = await daemon.connect();
+  const sandbox = await torpor.create({ image: await imageWithVite(torpor) });
+  for (const command of [SERVER, ...Array<string>(10).fill(TURN)]) await sh(sandbox, command);
+  const { stdout } = await sandbox.exec("awk '/^VmRSS/ { sum += $2 } END { print sum }' /proc/[0-9]*/status");
+  const name = "Ten turns beside a Vite server";
+  return [
+    { name: `${name}: resident`, unit: "MiB", torpor: Number(stdout) / 1024 },
+    ...(await sizes(daemon, name, sandbox)),
+  ];
+}
+
+async function sizes(daemon: Shrinking, name: string, sandbox: Sandbox): Promise<Row[]> {
+  const { paused, shrunk } = await daemon.sleep(sandbox);
+  return [
+    { name: `${name}: as paused`, unit: "MiB", torpor: paused },
+    { name: `${name}: shrunk`, unit: "MiB", torpor: shrunk },
+  ];
+}
+
 export async function sleepers(bench: Bench): Promise<Row[]> {
   await using daemon = new Shrinking(bench);
   const torpor = await daemon.connect();
@@ -78,11 +119,7 @@ export async function sleepers(bench: Bench): Promise<Row[]> {
   const measure = async (name: string, sandbox: Sandbox, ...commands: string[]): Promise<void> => {
     await sandbox.resume();
     for (const command of commands) await sh(sandbox, command);
-    const { paused, shrunk } = await daemon.sleep(sandbox);
-    rows.push(
-      { name: `${name}: as paused`, unit: "MiB", torpor: paused },
-      { name: `${name}: shrunk`, unit: "MiB", torpor: shrunk },
-    );
+    rows.push(...(await sizes(daemon, name, sandbox)));
   };
   const fresh = await torpor.create();
   await torpor.images.import({ name: "warm", snapshotId: (await fresh.snapshot()).id });
@@ -92,7 +129,6 @@ export async function sleepers(bench: Bench): Promise<Row[]> {
     await measure(`The file deleted after a pause (${image} image)`, sandbox, "rm file");
   }
   await measure("The file deleted before any pause", await torpor.create(), `${WRITE_FILE}; rm file`);
-  await measure("Ten turns beside a Node server", await torpor.create(), SERVER, ...Array<string>(10).fill(TURN));
   await measure("70 MiB held", fresh, random(70, "/dev/shm/held"));
   await measure("The 70 MiB freed", fresh, "rm /dev/shm/held");
   return rows;
@@ -103,16 +139,21 @@ export async function steps(bench: Bench): Promise<Row[]> {
   const torpor = await daemon.connect();
   const sandbox = await torpor.create();
   const rows: Row[] = [];
-  const [empty, times] = [await daemon.storedMiB(), [] as number[]];
+  const empty = await daemon.storedMiB();
+  let done = 0;
   for (const count of [15, 150, ...(bench.runs >= 20 ? [1000] : [])]) {
-    while (times.length < count) {
-      await sandbox.files.write(`${times.length}`, randomBytes(100 * 1024));
-      times.push(await timed(() => sandbox.snapshot(), 0));
+    const times: number[] = [];
+    for (; done < count; done++) {
+      const isTimed = done >= count - TIMED_STEPS;
+      if (isTimed) await sleep(THINKING_MS);
+      await sandbox.files.write(`${done}`, randomBytes(100 * 1024));
+      const ms = await timed(() => sandbox.snapshot(), 0);
+      if (isTimed) times.push(ms);
     }
     const name = `Write 100 KiB and snapshot, ${count} times`;
     rows.push(
       { name: `${name}: for each`, unit: "MiB", torpor: ((await daemon.storedMiB()) - empty) / count },
-      { name: `${name}: the last ten`, unit: "ms", torpor: summarize(times.slice(-10)).median },
+      { name: `${name}: the last ${TIMED_STEPS}`, unit: "ms", torpor: summarize(times).median },
     );
   }
   const holder = await torpor.create();
