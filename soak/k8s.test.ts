@@ -5,7 +5,7 @@ import { afterAll, afterEach, beforeAll, expect, test } from "vitest";
 import { Api, until } from "../test/support/api.ts";
 import { busyboxImage, ociArchiveOf } from "../test/support/oci.ts";
 import { Postgres, S3 } from "../test/support/servers.ts";
-import { buildImage, buildPauseImage, IMAGE } from "./k8s/image.ts";
+import { buildImageArchive, buildPauseImage, IMAGE } from "./k8s/image.ts";
 import { HOST, Kubernetes } from "./k8s/kubernetes.ts";
 
 const CHART = "deploy/helm/torpor";
@@ -65,7 +65,7 @@ async function startWitness(pod: string) {
 
 beforeAll(async () => {
   if (process.getuid() !== 0) throw new Error("This test runs a Kubernetes node, which takes root.");
-  await kubernetes.start([await buildImage(scratch), await buildPauseImage(scratch)]);
+  await kubernetes.start([await buildImageArchive(scratch), await buildPauseImage(scratch)]);
   await Promise.all([postgres.start(), s3.start(), kubernetes.addVolume("a"), kubernetes.addVolume("b")]);
   const key = randomUUID();
   const stringData = { TORPOR_API_KEY: key, TORPOR_DATABASE_URL: postgres.urlOf("postgres"), ...s3.env };

@@ -1,4 +1,4 @@
-/** Container images, built without a registry. Layers are kept in the cache, so a second build takes far less time. */
+/** Container images, built without a registry. They are kept beside the cache. */
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { defaultCacheDir, packageRoot } from "../../src/host/paths.ts";
@@ -27,26 +27,34 @@ async function exportImage(name: string, archive: string) {
 
 /** Stands in for Debian's own image, and trusts the authorities that this machine does, as behind a company's proxy. */
 async function ensureBase(scratch: string) {
+  await ensurePackages(["buildah", "runc"]);
   if (await buildah(["images", "--quiet", BASE]).catch(() => false)) return;
   const archive = join(scratch, "debian.tar");
   const trust = `--customize-hook=mkdir -p "$1${LOCAL_AUTHORITIES}" && cp -rT ${LOCAL_AUTHORITIES} "$1${LOCAL_AUTHORITIES}"`;
   const slim = ["doc", "man/man*", "locale"].map((name) => `--dpkgopt=path-exclude=/usr/share/${name}/*`);
-  await mmdebstrap(["--variant=apt", "--dpkgopt=force-unsafe-io", ...slim, trust], archive, log);
+  const hurried = ["--dpkgopt=force-unsafe-io", "--aptopt=#clear DPkg::Pre-Install-Pkgs"];
+  await mmdebstrap(["--variant=apt", ...hurried, ...slim, trust], archive, log);
   const container = await buildah(["from", "scratch"]);
   await buildah(["add", container, archive, "/"]);
   await buildah(["commit", "--rm", container, BASE]);
 }
 
-/** Builds deploy/Containerfile, and returns the path of the image's archive. */
-export async function buildImage(scratch: string) {
-  await ensurePackages(["buildah", "runc"]);
+/** Builds deploy/Containerfile, with more of Buildah's options. */
+export async function buildImage(scratch: string, options: string[]) {
   await ensureBase(scratch);
   const recipe = ["--file", "deploy/Containerfile", "--build-arg", `BASE=${BASE}`, "--tag", IMAGE];
-  await buildah(["build", "--layers", "--pull-never", "--network=host", "--runtime=runc", ...recipe, "."], {
-    cwd: packageRoot,
-    onOutput: log,
-  });
+  const how = ["--jobs=2", "--pull-never", "--network=host", "--runtime=runc", ...options];
+  await buildah(["build", ...how, ...recipe, "."], { cwd: packageRoot, onOutput: log });
+}
+
+/** Builds the image from nothing but its recipe, and returns the path of its archive. */
+export async function buildImageArchive(scratch: string) {
+  await buildImage(scratch, ["--layers"]);
   return exportImage(IMAGE, join(scratch, "torpor.tar"));
+}
+
+export function removeImage() {
+  return buildah(["rmi", "--force", IMAGE]);
 }
 
 /** The container that holds a pod's namespaces. Returns the path of its archive. */

@@ -1,6 +1,6 @@
 import { existsSync } from "node:fs";
 import { readFile } from "node:fs/promises";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { packageRoot } from "../host/paths.ts";
 import type { ImageConfig } from "../images/convert/config.ts";
 import { ensurePiece, folderOf } from "./cache.ts";
@@ -21,13 +21,15 @@ export interface GuestAssets {
   /** Content hash of the base disk. */
   baseId: string;
   baseConfig: ImageConfig;
+  /** The folders of the cache that all this takes. */
+  folders: string[];
 }
 
 async function ensureBoot(
   cacheDir: string,
   progress: Progress,
   agentDir: string,
-): Promise<Pick<GuestAssets, "kernel" | "initramfs" | "bootId">> {
+): Promise<Pick<GuestAssets, "kernel" | "initramfs" | "bootId" | "folders">> {
   const kernelDir = await ensurePiece(cacheDir, kernelPiece(), progress);
   const kernelId = await readFile(join(kernelDir, "id"), "utf8");
   const modulesDir = await ensurePiece(cacheDir, loadableModulesPiece(kernelDir, kernelId), progress);
@@ -40,6 +42,7 @@ async function ensureBoot(
     kernel: join(kernelDir, "vmlinuz"),
     initramfs: join(bootDir, "initramfs"),
     bootId: await readFile(join(bootDir, "id"), "utf8"),
+    folders: [kernelDir, modulesDir, bootDir],
   };
 }
 
@@ -57,5 +60,6 @@ export async function ensureAssets(
   const work = [ensureBoot(cacheDir, progress, agentDir), ensureImage(cacheDir, "base", progress)] as const;
   await Promise.allSettled(work);
   const [boot, base] = await Promise.all(work);
-  return { ...boot, baseDisk: base.disk, baseId: base.id, baseConfig: base.config };
+  const folders = [...boot.folders, dirname(base.disk)];
+  return { ...boot, folders, baseDisk: base.disk, baseId: base.id, baseConfig: base.config };
 }
