@@ -3,9 +3,10 @@
  * Saved files never change, so only new ones are copied. The database is put in place last, in a backup and in a
  * restore, so one that is cut short leaves what was there before.
  */
-import { existsSync, linkSync, mkdtempSync, readdirSync, readFileSync, rmSync } from "node:fs";
+import { hash } from "node:crypto";
+import { existsSync, linkSync, mkdirSync, readdirSync, readFileSync, rmSync } from "node:fs";
 import { chmod, copyFile, rename } from "node:fs/promises";
-import { join, relative } from "node:path";
+import { join, relative, resolve } from "node:path";
 import Database from "better-sqlite3";
 import { type Blob, Blobs, isSealed, totalBytes } from "../blobs/blobs.ts";
 import { Pool } from "../engine/memory/pool.ts";
@@ -17,6 +18,8 @@ import { lockHome, makeFolders, publish, publishPrivate, SECRET_KEY_FILE } from 
 
 const DATABASE = { home: "torpor.db", backup: "backup.db" };
 const KEYS = ["api-key", SECRET_KEY_FILE, "node-id"];
+/** What a folder may have and still be new: from its file system, or from a first copy that was cut short. */
+const NOBODYS = ["lost+found", "lock", "database-id.new"];
 /** How often the database is read again because the daemon has deleted a file that it named a moment before. */
 const TRIES = 10;
 
@@ -59,13 +62,14 @@ function filesNamedBy(database: string): Blob[] {
 /** Takes a folder that is new, or that has had copies of this same home. */
 async function claim(folder: string, databaseId: string): Promise<Disposable> {
   const theirs = textOf(join(folder, "database-id"));
-  const names = existsSync(folder) ? readdirSync(folder).filter((name) => !["lock", "lost+found"].includes(name)) : [];
+  const names = existsSync(folder) ? readdirSync(folder).filter((name) => !NOBODYS.includes(name)) : [];
   if (names.includes(DATABASE.home))
     throw new Error(`${folder} is a home that is in use, and nothing in it was changed. Give a new folder.`);
   if (theirs ? theirs !== databaseId : names.length > 0)
     throw new Error(`${folder} has ${theirs ? "another home's" : "other"} files in it. Give a new or empty folder.`);
   const lock = await lockHome(folder, `Another daemon, backup or restore is using ${folder}.`);
   await publishPrivate(join(folder, "database-id"), databaseId);
+  rmSync(join(folder, "tmp"), { recursive: true, force: true });
   makeFolders(folder);
   return lock;
 }
@@ -147,7 +151,9 @@ export async function backUp(
   const unsaved =
     saved?.failed ?? running.map((sandboxId) => ({ sandboxId, message: "No daemon is running to save it." }));
 
-  const held = mkdtempSync(join(home, "tmp", "backup-"));
+  // Named after the destination, so that the next backup removes what one that was killed has left.
+  const held = join(home, "tmp", `backup-${hash("sha256", resolve(destination))}`);
+  mkdirSync(held, { recursive: true });
   try {
     const moment = join(destination, "tmp", DATABASE.backup);
     const named = holdMoment(home, destination, moment, held);

@@ -91,7 +91,7 @@ test("a backup that is killed holds the old moment or the new, and the next one 
   for (const [at, held] of [
     ["renameSync 2", old],
     ["rename 4", old],
-    ["sync 8", wanted],
+    ["sync 6", wanted],
   ]) {
     await kill(backingUp(), at);
     expect(heldBy(backup), at).toEqual(held);

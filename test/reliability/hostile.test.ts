@@ -66,7 +66,7 @@ describe("QEMU's jail", () => {
         .sort(),
     ).toEqual([
       ...["/vm/ro/image.0", "/vm/ro/image.1", "/vm/ro/memory"],
-      ...["/vm/rw/channel", "/vm/rw/devices", "/vm/rw/disk0", "/vm/rw/qmp"],
+      ...["/vm/rw/card", "/vm/rw/channel", "/vm/rw/devices", "/vm/rw/disk0", "/vm/rw/qmp"],
     ]);
     expect(readFileSync(`/proc/${pids[0]}/net/dev`, "utf8").match(/\w+(?=:)/g)).not.toContain("eth0");
     expect(await inside(`kill -0 ${pids[1]} 2>&1; true`)).toMatch(/No such process/);

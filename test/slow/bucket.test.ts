@@ -62,7 +62,8 @@ test("a sleeper that is wholly in S3 stays so as it is shrunk, and wakes from th
   await until(() => sandboxes.shrinker.work().then(() => daemon.stateOf(id).shrunk), 180_000);
   swaps.mockRestore();
   expect(new Set(stayedCopied)).toEqual(new Set([true]));
-  expect((await daemon.sandbox(id)).storedBytes).toBeLessThan(storedBytes / 2);
+  // The replica keeps the old files until it has followed.
+  await until(async () => (await daemon.sandbox(id)).storedBytes < storedBytes / 2, 60_000);
 
   const { path, ...state } = daemon.stateOf(id);
   for (const blob of ownBlobs(state)) rmSync(path(blob));

@@ -19,5 +19,8 @@ export async function buildRelease(commit: string) {
     await run(process.execPath, ["scripts/build.mjs"], { cwd: dir });
   }
   const piece = { kind: "release", title: `commit ${commit}`, inputs: [commit, process.versions.modules], build };
-  return join(await ensurePiece(`${defaultCacheDir()}-tools`, piece, () => {}), "dist", "cli.js");
+  const cli = join(await ensurePiece(`${defaultCacheDir()}-tools`, piece, () => {}), "dist", "cli.js");
+  // Its daemon may be started where there is no network to build its guest with.
+  await run(process.execPath, [cli, "setup"], { env: process.env });
+  return cli;
 }

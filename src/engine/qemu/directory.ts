@@ -3,7 +3,6 @@ import {
   chmodSync,
   closeSync,
   constants,
-  existsSync,
   fstatSync,
   linkSync,
   mkdirSync,
@@ -106,7 +105,9 @@ export class VmDirectory {
   }
 
   hasWritten(disk: number): boolean {
-    return existsSync(this.topLayer(disk)) && !isBlank(this.topLayer(disk));
+    const top = this.topLayer(disk);
+    // Unlike `existsSync`, this throws if the file is there and cannot be reached.
+    return statSync(top, { throwIfNoEntry: false }) !== undefined && !isBlank(top);
   }
 
   /** What the VM has written to its disks since they were attached. */

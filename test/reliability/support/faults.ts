@@ -118,7 +118,7 @@ class FaultyDaemon extends TestDaemon {
     await audit(this);
     const { pausedBy, ...left } = await this.sandbox(witness.id);
     // The daemon suspends a sandbox that is writing to a nearly full disk.
-    const status = fault === "disk" && pausedBy === "drain" ? "RUNNING" : left.status;
+    const status = fault === "disk" && pausedBy === "disk" ? "RUNNING" : left.status;
     const after = operation.becomes ?? before.status;
     expect([after, error && before.status, fault === "qemu" && after !== "TERMINATED" && "ERROR"]).toContain(status);
     const copies = (await operation.copies?.(!error)) ?? [];
