@@ -2,6 +2,7 @@ import { afterEach, expect, test } from "vitest";
 import { Witness } from "./reliability/support/witness.ts";
 import { until } from "./support/api.ts";
 import { damage, fillMemory, idsOf, MIB, refused } from "./support/checks.ts";
+import { e2b, pointAt } from "./support/e2b.ts";
 import { useDaemon } from "./support/suite.ts";
 
 const daemon = useDaemon({ TORPOR_SHRINK_AFTER_SECS: "0.2", TORPOR_WARM_CACHE_MIB: "0" });
@@ -53,8 +54,10 @@ test("a pause that kept only files gives back the deleted ones, and a large disk
   const id = await daemon.create({ checkpointId, diskGiB: 40 });
   const sum = await daemon.sh(id, write("kept", 3));
   await daemon.sh(id, `${write("gone", 20)}; rm gone`);
-  const paused = (await daemon.post(`sandboxes/${id}/pause?wait=true`, { memory: false })).storedBytes / MIB;
-  expect(await shrunkMiB(id)).toBeLessThan(paused - 20);
+  pointAt(daemon);
+  await e2b.Sandbox.pause(id, { keepMemory: false });
+  expect(daemon.stateOf(id).memory).toBeNull();
+  expect(await shrunkMiB(id)).toBeLessThan(8);
   await daemon.resume(id);
   expect(await daemon.sh(id, "cksum kept")).toBe(sum);
 });

@@ -12,7 +12,8 @@ import { bubblewrap, type Jail, jailArguments } from "./jail.ts";
 export const CLUSTER_BYTES = 16 * 1024;
 /** How much of a disk one table of clusters covers. */
 const TABLE_SPAN_BYTES = (CLUSTER_BYTES / 8) * CLUSTER_BYTES;
-const NEW_LAYER = ["-o", `cluster_size=${CLUSTER_BYTES}`];
+/** What a blank layer has before its first table. */
+const BLANK_CLUSTERS = 3;
 
 async function qemuImg(
   jail: Omit<Jail, "program">,
@@ -29,7 +30,7 @@ async function qemuImg(
 
 export async function blankLayer(home: string, scratch: string, sizeGiB: number): Promise<Buffer> {
   try {
-    const args = ["create", "-q", "-f", "qcow2", ...NEW_LAYER, "/out", `${sizeGiB}G`];
+    const args = ["create", "-q", "-f", "qcow2", "-o", `cluster_size=${CLUSTER_BYTES}`, "/out", `${sizeGiB}G`];
     await qemuImg({ home, readOnly: {}, writable: { "/out": scratch } }, Buffer.alloc(0), args);
     return await readFile(scratch);
   } finally {
@@ -61,28 +62,49 @@ function stackOf(filenames: readonly string[]): string {
   return `json:${JSON.stringify(filenames.reduce(over, null))}`;
 }
 
-/** The most that these layers would take as one: without what was overwritten or discarded. */
-export async function liveBytes(home: string, layers: readonly string[]): Promise<number> {
+/** Calls `found` in order for each stretch of a disk in which these layers have data, or zeros that hide what is below. */
+async function mapLayers(
+  home: string,
+  layers: readonly string[],
+  found: (stretch: Stretch, hasData: boolean) => void,
+): Promise<void> {
   const readOnly = inJail(layers);
-  const args = ["measure", "--output=json", "-O", "qcow2", ...NEW_LAYER, stackOf(Object.keys(readOnly))];
-  return Number(JSON.parse(String(await qemuImg({ home, readOnly, writable: {} }, Buffer.alloc(0), args))).required);
+  const onOutput = (line: string): void => {
+    const [, start, length, data] = /"start": (\d+), "length": (\d+),.*"present": true.*"data": (\w+)/.exec(line) ?? [];
+    if (start) found({ from: Number(start), to: Number(start) + Number(length) }, data === "true");
+  };
+  const args = ["map", "--output=json", stackOf(Object.keys(readOnly))];
+  await qemuImg({ home, readOnly, writable: {} }, Buffer.alloc(0), args, { onOutput });
+}
+
+/** Adds a stretch after the others, widened to whole tables of clusters. */
+function addWidened(stretches: Stretch[], { from, to }: Stretch): void {
+  const wide = {
+    from: Math.floor(from / TABLE_SPAN_BYTES) * TABLE_SPAN_BYTES,
+    to: Math.ceil(to / TABLE_SPAN_BYTES) * TABLE_SPAN_BYTES,
+  };
+  const last = stretches.at(-1);
+  if (last && wide.from <= last.to) last.to = wide.to;
+  else stretches.push(wide);
+}
+
+/** About what these layers would take as one: without what was overwritten or discarded. */
+export async function liveBytes(home: string, layers: readonly string[]): Promise<number> {
+  const tables: Stretch[] = [];
+  let bytes = BLANK_CLUSTERS * CLUSTER_BYTES;
+  await mapLayers(home, layers, (stretch, hasData) => {
+    addWidened(tables, stretch);
+    if (hasData) bytes += stretch.to - stretch.from;
+  });
+  return tables.reduce((sum, { from, to }) => sum + ((to - from) / TABLE_SPAN_BYTES) * CLUSTER_BYTES, bytes);
 }
 
 /** The stretches of a disk in which these layers have data, in order, and widened to whole tables of clusters. */
 export async function writtenStretches(home: string, layers: readonly string[], diskBytes: number): Promise<Stretch[]> {
-  const readOnly = inJail(layers);
   const stretches: Stretch[] = [];
-  const onOutput = (line: string): void => {
-    const [, start, length] = /"start": (\d+), "length": (\d+),.*"data": true/.exec(line) ?? [];
-    if (!start) return;
-    const from = Math.floor(Number(start) / TABLE_SPAN_BYTES) * TABLE_SPAN_BYTES;
-    const to = Math.min(diskBytes, Math.ceil((Number(start) + Number(length)) / TABLE_SPAN_BYTES) * TABLE_SPAN_BYTES);
-    const last = stretches.at(-1);
-    if (last && from <= last.to) last.to = Math.max(last.to, to);
-    else if (from < to) stretches.push({ from, to });
-  };
-  const args = ["map", "--output=json", stackOf(Object.keys(readOnly))];
-  await qemuImg({ home, readOnly, writable: {} }, Buffer.alloc(0), args, { onOutput });
+  await mapLayers(home, layers, (stretch, hasData) => {
+    if (hasData && stretch.to <= diskBytes) addWidened(stretches, stretch);
+  });
   return stretches;
 }
 
@@ -96,13 +118,13 @@ export async function mergeLayers({ home, layers, blank, output, scratch, signal
   await qemuImg({ home, readOnly, writable: { "/out": output, "/top": scratch } }, blank, args, { signal });
 }
 
-/** A blank layer has three clusters and then its first table. Whatever is written to it lies beyond those. */
+/** Whatever is written to a layer lies beyond its first table. */
 export function isBlank(path: string): boolean {
   const [fd, header] = [openSync(path, "r"), Buffer.alloc(40)];
   try {
     readSync(fd, header, 0, header.length, 0);
     const [clusterBytes, tableBytes] = [2 ** header.readUInt32BE(20), 8 * header.readUInt32BE(36)];
-    return fstatSync(fd).size <= (3 + Math.ceil(tableBytes / clusterBytes)) * clusterBytes;
+    return fstatSync(fd).size <= (BLANK_CLUSTERS + Math.ceil(tableBytes / clusterBytes)) * clusterBytes;
   } finally {
     closeSync(fd);
   }
