@@ -11,6 +11,7 @@ import { CACHE } from "./support/host-image.ts";
 import { SUITE } from "./support/suite.ts";
 
 const USER = "nobody";
+const ON_EACH_FILE_SYSTEM = process.env.SOAK_SUITE ?? "test/lifecycle.test.ts";
 
 async function copyOfCheckout() {
   const root = mkdtempSync(join(tmpdir(), "torpor-copy-"));
@@ -29,26 +30,38 @@ async function expectSuiteToPass(wrapper: string[], cwd: string, env, files = SU
 
 test("the suite passes as an ordinary user", async () => {
   const root = await copyOfCheckout();
-  const { kernel, initramfs, baseDisk } = await ensureAssets(CACHE, console.log);
+  const { folders } = await ensureAssets(CACHE, console.log);
   const cache = mkdtempSync(join(root, "cache-"));
-  await run("cp", ["-a", ...[kernel, initramfs, baseDisk].map(dirname), cache]);
+  await run("cp", ["-a", ...folders, cache]);
   await run("chown", ["-R", USER, root]);
   const become = ["setpriv", `--reuid=${USER}`, "--regid=nogroup", "--clear-groups"];
   await expectSuiteToPass(become, root, { PATH: process.env.PATH, HOME: root, TORPOR_CACHE_DIR: cache });
 });
 
+const onLoop = (type: string, options: string) =>
+  `/sbin/mkfs.${type} -q "$disk"; mount -o ${options} "$disk" "$TMPDIR"`;
+
+/** Debian has OpenZFS only as source. This older ZFS also counts a file's blocks late, and after compression. */
+const ON_ZFS = `mount -t tmpfs none /run; mkdir /run/lock; mount -t tmpfs none /var/lib/zfs
+  /sbin/zfs-fuse --no-daemon --no-kstat-mount --max-arc-size 512 --fuse-attr-timeout 1 --fuse-entry-timeout 1 &
+  for try in $(seq 600); do /sbin/zpool list && break; sleep 0.1; done
+  /sbin/zpool create -O compression=on -m "$TMPDIR" torpor "$disk"`;
+
 test.each([
-  ["xfs", "xfsprogs", "loop"],
-  ["btrfs", "btrfs-progs", "loop,compress=zstd"],
-])("sandboxes pause and resume with their home on %s", async (type, tools, options) => {
+  ["xfs", "xfsprogs", onLoop("xfs", "loop")],
+  ["btrfs", "btrfs-progs", onLoop("btrfs", "loop,compress=zstd")],
+  ["fuse.zfs", "zfs-fuse", ON_ZFS],
+])("sandboxes pause and resume with their home on %s", async (type, tools, mount) => {
   await ensurePackages([tools]);
   const dir = mkdtempSync(join(tmpdir(), "torpor-disk-"));
   onTestFinished(() => rmSync(dir, { recursive: true }));
-  // The mount ends with its namespace, however the test does.
-  const script = `set -e; truncate -s 20G "$TMPDIR/disk"; /sbin/mkfs.${type} -q "$TMPDIR/disk"
-    mount -o ${options} "$TMPDIR/disk" "$TMPDIR"; exec "$@"`;
-  const wrapper = ["unshare", "--mount", "sh", "-c", script, "sh"];
-  await expectSuiteToPass(wrapper, packageRoot, { ...process.env, TMPDIR: dir }, "test/lifecycle.test.ts");
+  // The mount and its server end with their namespaces, however the test does.
+  const script = `set -ex; chmod 755 "$TMPDIR"; disk="$TMPDIR/disk"; truncate -s 20G "$disk"
+    export TMPDIR="$TMPDIR/mounted"; mkdir "$TMPDIR"
+    ${mount}
+    test "$(findmnt --noheadings --output FSTYPE --target "$TMPDIR")" = ${type}; "$@"`;
+  const wrapper = ["unshare", "--mount-proc", "--pid", "--kill-child", "sh", "-c", script, "sh"];
+  await expectSuiteToPass(wrapper, packageRoot, { ...process.env, TMPDIR: dir }, ON_EACH_FILE_SYSTEM);
 });
 
 test("the suite passes on another Node", async () => {

@@ -148,6 +148,16 @@ test("the disruption budget lets only one pod be evicted, and its process lives 
   await witness.expectAlive();
 });
 
+test("processes keep their memory through a change to the mode that needs no user namespace", async () => {
+  const witness = await startWitness("torpor-0");
+  await helm(["upgrade", "torpor", CHART], { ...VALUES, userNamespaces: false });
+  await settled();
+  await witness.expectAlive();
+  const namespaces = "for p in /proc/[0-9]*; do readlink $p/ns/user; done | sort -u | wc -l";
+  const inPod = await kubectl("exec", await podOf(witness.id), "--", "sh", "-c", namespaces);
+  expect(inPod.trim()).toBe("1");
+});
+
 test("a paused process resumes on another pod when its own is scaled away", async () => {
   const witness = await startWitness("torpor-1");
   await api.pause(witness.id);

@@ -16,8 +16,8 @@ test("the lifecycle suite passes with KVM", async () => {
 test("an ordinary user's daemon under Yama's ptrace_scope=1 saves VMs that an earlier daemon started", async () => {
   const { api } = host;
   const settings = `-E TORPOR_HOST=0.0.0.0 -E TORPOR_API_KEY=${api.key} -E TORPOR_ACCEL=kvm -E TORPOR_CACHE_DIR=/opt/cache`;
-  await host.sh(`echo 1 > /proc/sys/kernel/yama/ptrace_scope; install -d -o user /srv/user
-    systemd-run --unit=own --uid=user -p KillMode=process -p Restart=always ${settings} torpor serve --home /srv/user`);
+  await host.sh(`echo 1 > /proc/sys/kernel/yama/ptrace_scope
+    systemd-run --unit=own --uid=user -p KillMode=process -p Restart=always ${settings} torpor serve --home /home/user/torpor`);
   await host.healthy();
   const witness = await Witness.start(api, { cpuCores: 2 });
   await host.sh("systemctl kill --kill-whom=main --signal=KILL own");

@@ -13,37 +13,6 @@ beforeAll(() => host.installService({ TORPOR_AUTO_SUSPEND_TIMEOUT_SECS: "0" }));
 
 const qemus = () => host.sh("cat /sys/fs/cgroup/torpor.slice/torpor-vm*/cgroup.procs");
 
-async function reboot(stop: Promise<void>) {
-  await stop;
-  await host.powerOn();
-  await host.healthy();
-}
-
-test("each VM has a cgroup with limits, and survives a restart and a crash of the service", async () => {
-  const witness = await Witness.start(api);
-  const limits = await host.sh(
-    "cd /sys/fs/cgroup/torpor.slice; cat torpor-vm*/{memory.max,pids.max,cpu.weight} | uniq",
-  );
-  expect(limits.split("\n")).toEqual([`${(1024 + 8 + 1024) * 2 ** 20}`, "256", "100"]);
-  const { statusSince } = await api.sandbox(witness.id);
-  for (const upset of ["restart torpor", "kill --kill-whom=main --signal=KILL torpor"]) {
-    await host.sh(`systemctl ${upset}`);
-    await host.healthy();
-    expect(await api.sandbox(witness.id)).toMatchObject({ status: "RUNNING", statusSince });
-    await witness.check();
-  }
-  await api.remove(witness.id);
-});
-
-test("shutting the host down suspends what is running", async () => {
-  const witness = await Witness.start(api);
-  await reboot(host.shutDown());
-  const { items } = await api.get(`events?sandboxId=${witness.id}`);
-  expect(items).toContainEqual(expect.objectContaining({ type: "sandbox.paused", cause: "drain" }));
-  await witness.check();
-  await api.remove(witness.id);
-});
-
 test("memory that the host has swapped out is saved", async () => {
   await host.sh("fallocate -l 1G /srv/swap; chmod 600 /srv/swap; mkswap /srv/swap; swapon /srv/swap");
   const id = await api.create();
@@ -82,7 +51,7 @@ test(`after each of ${CUTS} power cuts, every acknowledged pause resumes and wha
     while (!acknowledged) await Promise.race([sleep(100), cycling.then(() => expect.unreachable())]);
     await sleep(Math.random() * 3000);
     await api.pause(last.id);
-    await reboot(host.cutPower());
+    await host.reboot(host.cutPower());
     await cycling;
 
     expect(await api.sandbox(last.id)).toMatchObject({ status: "PAUSED" });

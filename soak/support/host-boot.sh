@@ -1,6 +1,9 @@
 # Runs early in each boot of the emulated host, with this checkout, Node and the cache mounted at /opt.
 mount /dev/vdb /srv
 mkdir -p /srv/tmp /srv/torpor /var/lib/torpor /var/cache/torpor
+install -d -o user /srv/user /srv/user/.cache
+ln -sfn /opt/cache /srv/user/.cache/torpor
+mount --bind /srv/user /home/user
 chmod 1777 /srv/tmp
 mount --bind /srv/tmp /tmp
 mount --bind /srv/torpor /var/lib/torpor

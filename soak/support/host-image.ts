@@ -6,12 +6,16 @@ import { unpackTar } from "../../src/images/convert/tree.ts";
 import { readSetting } from "../../src/settings/settings.ts";
 import { ensurePiece } from "../../src/setup/cache.ts";
 import { mmdebstrap } from "../../src/setup/debian.ts";
+import { REQUIREMENTS } from "../../src/setup/requirements.ts";
 
 export const CACHE = readSetting("cacheDir", process.env);
 export const SHELL_PORT = 2323;
 
-const PACKAGES = "systemd systemd-sysv dbus kmod iproute2 procps e2fsprogs fakeroot attr";
-const TORPOR_NEEDS = "qemu-system-x86 qemu-utils bubblewrap libstdc++6 libatomic1";
+/** The machine has no network, so it has all that set-up would install. */
+const PACKAGES = [
+  "systemd systemd-sysv dbus libpam-systemd iproute2 procps sudo apparmor apparmor-profiles libstdc++6 libatomic1",
+  ...new Set(REQUIREMENTS.flatMap(({ packages }) => packages)),
+].join(" ");
 
 const FILES = {
   "etc/systemd/system/soak.service": `[Unit]
@@ -38,9 +42,12 @@ Environment=HOME=/root TORPOR_CACHE_DIR=/opt/cache NO_COLOR=1
 const CUSTOMIZE = `set -e
 groupadd --force --system kvm
 useradd --create-home --uid 1000 --groups kvm user
+echo "user ALL=NOPASSWD: ALL" > /etc/sudoers.d/user
+echo 127.0.0.1 localhost > /etc/hosts
+echo localhost > /etc/hostname
 systemctl add-wants sysinit.target soak.service
 systemctl add-wants sockets.target shell.socket
-systemctl mask tmp.mount getty.target ldconfig.service systemd-firstboot.service systemd-logind.service timers.target e2scrub_reap.service`;
+systemctl mask tmp.mount getty.target ldconfig.service systemd-firstboot.service apparmor.service timers.target e2scrub_reap.service`;
 
 /** A qcow2 file. */
 export async function hostImage(modules: string) {
@@ -49,7 +56,7 @@ export async function hostImage(modules: string) {
     {
       kind: "soak-host",
       title: "the emulated host's system",
-      inputs: [PACKAGES, TORPOR_NEEDS, FILES, CUSTOMIZE, modules],
+      inputs: [PACKAGES, FILES, CUSTOMIZE, modules],
       async build(result, scratch) {
         const [archive, files] = [join(scratch, "host.tar"), join(scratch, "files")];
         for (const [path, text] of Object.entries(FILES)) {
@@ -58,7 +65,7 @@ export async function hostImage(modules: string) {
         }
         copyFileSync(join(modules, "kernel/drivers/block/virtio_blk.ko.xz"), join(files, "etc/virtio_blk.ko.xz"));
         const options = [
-          ...["--variant=essential", "--format=tar", `--include=${PACKAGES} ${TORPOR_NEEDS}`],
+          ...["--variant=essential", "--format=tar", `--include=${PACKAGES}`, "--dpkgopt=force-unsafe-io"],
           ...readdirSync(files).map((name) => `--customize-hook=sync-in "${join(files, name)}" /${name}`),
           `--customize-hook=chroot "$1" sh -c '${CUSTOMIZE}'`,
         ];

@@ -1,4 +1,4 @@
-/** An emulated x86-64 machine that has KVM, systemd, cgroup v2 and Yama, and whose power can be cut. */
+/** An emulated x86-64 machine that has KVM, systemd, AppArmor, cgroup v2 and Yama, and whose power can be cut. */
 
 import { spawn } from "node:child_process";
 import { once } from "node:events";
@@ -6,7 +6,7 @@ import { mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { connect } from "node:net";
 import { tmpdir } from "node:os";
 import { basename, dirname, join } from "node:path";
-import { afterAll, beforeAll } from "vitest";
+import { afterAll, afterEach, beforeAll } from "vitest";
 import { packageRoot } from "../../src/host/paths.ts";
 import { findProgram, run } from "../../src/host/programs.ts";
 import { ensureAssets } from "../../src/setup/assets.ts";
@@ -20,6 +20,7 @@ const PATIENCE_MS = 900_000;
  * Whenever any emulated CPU restores its floating-point state, QEMU rewrites a flags word of the first one without a
  * lock (`cpu_clear_ignne`). That word also says whether nested paging is on, so a KVM guest on the first CPU sooner or
  * later resets itself or the whole machine. The machine therefore has one CPU more, and leaves the first idle.
+ * `-icount`, which runs them all in one thread, is no cure: under it, a KVM guest deadlocks as it boots.
  */
 const SPARE_FIRST_CPU = "isolcpus=0";
 
@@ -27,6 +28,8 @@ export class EmulatedHost {
   dir = mkdtempSync(join(tmpdir(), "torpor-host-"));
   /** The daemon that `installService` starts. */
   api = new Api("", API_KEY);
+  /** Its processor, as QEMU names it, from the next boot on. */
+  cpu = "max";
   #kernel;
   #qemu;
   #shellPort;
@@ -34,13 +37,13 @@ export class EmulatedHost {
   constructor(public shape: { cpuCores: number; memoryMiB: number }) {}
 
   async prepare() {
-    const { kernel, initramfs, baseDisk } = await ensureAssets(CACHE, console.log);
+    const { kernel, folders } = await ensureAssets(CACHE, console.log);
     this.#kernel = kernel;
     const view = {
       torpor: packageRoot,
       node: process.execPath,
       modules: join(dirname(kernel), "modules"),
-      ...Object.fromEntries([kernel, initramfs, baseDisk].map(dirname).map((dir) => [`cache/${basename(dir)}`, dir])),
+      ...Object.fromEntries(folders.map((dir) => [`cache/${basename(dir)}`, dir])),
     };
     const binds = Object.entries(view).flatMap(([to, from]) => ["--ro-bind", from, `/mnt/${to}`]);
     const mke2fs = [findProgram("mke2fs"), "-q", "-t", "ext4", "-E", "assume_storage_prezeroed=1,root_owner=0:0"];
@@ -58,7 +61,7 @@ export class EmulatedHost {
     const forwards = [forward(this.#shellPort, SHELL_PORT), forward(new URL(this.api.url).port, 7466)];
     const drive = (name, format) => ["-drive", `file=${name},format=${format},if=none,id=${name},cache=unsafe`];
     const args = [
-      ["-nodefaults", "-display", "none", "-no-reboot", "-accel", "tcg", "-machine", "q35", "-cpu", "max"],
+      ["-nodefaults", "-display", "none", "-no-reboot", "-accel", "tcg", "-machine", "q35", "-cpu", this.cpu],
       ["-smp", `${this.shape.cpuCores + 1}`, "-m", `${this.shape.memoryMiB}`, "-serial", "file:console"],
       [
         "-kernel",
@@ -96,8 +99,14 @@ export class EmulatedHost {
     await this.cutPower();
   }
 
+  async reboot(stopping = this.shutDown()) {
+    await stopping;
+    await this.powerOn();
+    await this.healthy();
+  }
+
   /** Runs a script as root, and gives its output. */
-  async sh(script: string, { echo = false } = {}) {
+  async sh(script: string, { echo = Boolean(process.env.TEST_LOG) } = {}) {
     const socket = connect(this.#shellPort, "127.0.0.1").setEncoding("utf8");
     socket.write(`(\nset -e\n${script}\n) </dev/null 2>&1; echo "exit $?"; exit\n`);
     let output = "";
@@ -109,14 +118,20 @@ export class EmulatedHost {
     return output.slice(0, -"exit 0\n".length).trim();
   }
 
-  /** Runs Torpor under the unit that it ships, from this boot on. */
-  async installService(env: Record<string, string> = {}) {
+  /** Runs a command of Torpor's as `root` or `user`, with the environment that `su` gives. */
+  torpor(who: string, args: string) {
+    return this.sh(`runuser --login ${who} --command 'torpor ${args}'`);
+  }
+
+  /** Runs Torpor as a service of `root` or `user`, from this boot on. Gives what the command said. */
+  async installService(env: Record<string, string> = {}, who = "root") {
     const settings = { TORPOR_HOST: "0.0.0.0", TORPOR_API_KEY: API_KEY, TORPOR_ACCEL: "kvm", ...env };
     const lines = Object.entries(settings).map(([name, value]) => `${name}=${value}`);
-    await this.sh(`printf '%s\\n' ${lines.join(" ")} > /etc/default/torpor
-      env -u TORPOR_CACHE_DIR torpor service install --print > /etc/systemd/system/torpor.service
-      systemctl enable --now torpor && sync`);
-    await this.healthy();
+    const file = who === "root" ? "/etc/default/torpor" : `/home/${who}/.config/torpor/env`;
+    await this.sh(`runuser -u ${who} -- mkdir -p ${dirname(file)}; printf '%s\\n' ${lines.join(" ")} > ${file}`);
+    const said = await this.torpor(who, "service install");
+    await this.sh("sync");
+    return said;
   }
 
   healthy() {
@@ -133,6 +148,9 @@ export class EmulatedHost {
 export function useHost(shape = { cpuCores: 2, memoryMiB: 4096 }) {
   const host = new EmulatedHost(shape);
   beforeAll(() => host.prepare().then(() => host.powerOn()));
+  afterEach(async ({ task }) => {
+    if (task.result?.state === "fail") console.error(await host.sh("journalctl --no-pager --lines=60").catch(String));
+  });
   afterAll(async () => {
     await host.cutPower();
     rmSync(host.dir, { recursive: true, force: true });

@@ -27,6 +27,9 @@ export interface DoctorOptions {
 
 const LOW_SPACE_BYTES = 5 * GIB;
 
+/** An import needs a capability for this, which AppArmor may let bubblewrap grant and then refuse to honour. */
+const READ_THE_UNREADABLE = ["sh", "-c", "umask 777 && echo > file && cat file"];
+
 /** Kernel settings that forbid an ordinary user's jail: the value that does so, and the cure. */
 const NAMESPACE_SWITCHES = [
   {
@@ -53,7 +56,7 @@ export async function checkJail(): Promise<Check> {
   try {
     // A VM's jail and an import's need different rights.
     await run(bubblewrap(), jailArguments({ program: "true", readOnly: {}, writable: {}, home: "" }));
-    await inWorkspace(tmpdir(), (workspace) => runJailed(workspace, ["true"]));
+    await inWorkspace(tmpdir(), (workspace) => runJailed(workspace, READ_THE_UNREADABLE));
     if (hasOutdatedCopy())
       return {
         name: "jail",

@@ -40,7 +40,7 @@ async function linksStatically(): Promise<boolean> {
   return isAbsolute(String(await run("cc", ["-print-file-name=libc.a"])));
 }
 
-const REQUIREMENTS: Requirement[] = [
+export const REQUIREMENTS: Requirement[] = [
   QEMU,
   { name: "qemu-img", packages: ["qemu-utils"], purpose: "running sandboxes", versionArgs: VERSION },
   { name: "bwrap", packages: ["bubblewrap"], purpose: "running sandboxes", versionArgs: VERSION, minimum: "0.7" },
