@@ -8,7 +8,7 @@ import { readSettings } from "../settings/settings.ts";
 import { chooseAccel } from "../setup/accel.ts";
 
 /** The figure is that of docs/performance.md. */
-const EMULATION_NOTICE = `Real work takes 6 to 11 times as long as on the host, and the isolation is weaker.
+const EMULATION_NOTICE = `Real work takes 7 to 11 times as long as on the host, and the isolation is weaker.
 Use KVM in production. So far Torpor has been tested with KVM only nested, inside an emulated machine.`;
 
 /** Runs the daemon until it is told to stop. A second signal ends it at once, which loses nothing either. */

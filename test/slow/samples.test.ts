@@ -69,5 +69,5 @@ test.for(TUTORIALS.filter((page) => toRun(page).length > 0))(
 
 test("a daemon that emulates says at start-up what that costs", async () => {
   const { accel } = await daemon.get("health");
-  expect(/software emulation.*6 to 11 times.*Use KVM in production.*nested/s.test(daemon.said)).toBe(accel === "tcg");
+  expect(/software emulation.*7 to 11 times.*Use KVM in production.*nested/s.test(daemon.said)).toBe(accel === "tcg");
 });
