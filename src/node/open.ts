@@ -19,7 +19,7 @@ import { Webhooks } from "../events/webhooks.ts";
 import type { Clock } from "../host/clock.ts";
 import { DiskSpace, freeBytesAt } from "../host/disk.ts";
 import { type Memory, memoryReader } from "../host/memory.ts";
-import { removeWorkDir } from "../images/convert/index.ts";
+import { makeEmptyDisk, removeWorkDir } from "../images/convert/index.ts";
 import { failImports } from "../images/import.ts";
 import { OptionalImages } from "../images/optional.ts";
 import { addressRule } from "../network/addresses.ts";
@@ -47,10 +47,11 @@ export interface OpenOptions {
   log: Logger;
   clock: Clock;
   stopping: AbortSignal;
-  /** These three are the machine's own unless given. */
+  /** These four are the machine's own unless given. */
   openEngine?: OpenEngine | undefined;
   memory?: (() => Memory) | undefined;
   freeDiskBytes?: (() => number) | undefined;
+  makeEmptyDisk?: typeof makeEmptyDisk | undefined;
 }
 
 export type OpenNode = Awaited<ReturnType<typeof openNode>>;
@@ -108,7 +109,14 @@ export async function openNode(options: OpenOptions) {
   const forWebhooks = { store, vault, events, clock, stopping, addresses: addressRule(settings.egressAllowPrivate) };
   const [webhooks, deliveries] = [new Webhooks(forWebhooks), new Deliveries(forWebhooks)];
   const snapshots = new Snapshots({ store, states, ledger, events, clock });
-  const volumes = new Volumes({ store, engine, disk, clock, scratch });
+  const volumes = new Volumes({
+    store,
+    engine,
+    disk,
+    clock,
+    scratch,
+    makeDisk: options.makeEmptyDisk ?? makeEmptyDisk,
+  });
   const images = { nodeId, store, engine, disk, clock, settings, scratch, stopping, imports: new Queues() };
   const optionalImages = new OptionalImages({ ...images, cacheDir: settings.cacheDir, log });
   const sandboxes = new Sandboxes({

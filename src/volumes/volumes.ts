@@ -7,7 +7,6 @@ import type { Engine } from "../engine/engine.ts";
 import { ownBytes } from "../engine/state.ts";
 import type { Clock } from "../host/clock.ts";
 import type { DiskSpace } from "../host/disk.ts";
-import { makeEmptyDisk } from "../images/convert/index.ts";
 import type { Page } from "../schema/basics.ts";
 import { TorporError } from "../schema/errors.ts";
 import { newId } from "../schema/ids.ts";
@@ -58,6 +57,7 @@ interface Parts {
   clock: Clock;
   /** A folder in the home for files that are being made. */
   scratch: string;
+  makeDisk(disk: { sizeGiB: number; output: string }): Promise<void>;
 }
 
 export class Volumes {
@@ -68,13 +68,13 @@ export class Volumes {
   }
 
   async create({ accountId }: Actor, { name, sizeGiB }: CreateVolume): Promise<VolumeRow> {
-    const { store, engine, disk, clock, scratch } = this.#parts;
+    const { store, engine, disk, clock, scratch, makeDisk } = this.#parts;
     const row = { id: newId("vol"), ...named(name), accountId, sizeGiB, createdAt: clock.now() };
     const output = join(scratch, row.id);
     using pins = engine.states.pin();
     disk.require();
     try {
-      await makeEmptyDisk({ sizeGiB, output });
+      await makeDisk({ sizeGiB, output });
       const state = await engine.importDisk(pins, output, "take");
       await store.write(async (tx) => {
         await requireFreeName("volume", name, tx.selectFrom("volumes").where("accountId", "=", accountId));

@@ -1,4 +1,5 @@
 import { once } from "node:events";
+import { writeFile } from "node:fs/promises";
 import { afterAll, afterEach, beforeAll, vi } from "vitest";
 import { tidy } from "../../src/node/upkeep.ts";
 import { GIB } from "../../src/schema/units.ts";
@@ -21,6 +22,7 @@ export class MemoryDaemon extends ClockedDaemon {
       availableBytes: this.host.availableBytes - this.engine.cache.bytes - this.#total("memoryBytes"),
     }),
     freeDiskBytes: () => this.host.diskBytes - this.#total("diskBytes"),
+    makeEmptyDisk: ({ output }) => writeFile(output, ""),
   };
 
   #total(cost: "memoryBytes" | "diskBytes") {

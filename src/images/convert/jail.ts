@@ -41,7 +41,7 @@ const ENV = {
 const WITH_UMASK = ["sh", "-c", 'umask 022 && exec "$@"', "sh"];
 
 /** Runs a program that sees the host's programs, read-only, and the workspace; no other file and no network. */
-export function runJailed(workspace: Workspace, command: string[], options: JailOptions = {}): Promise<Buffer> {
+export async function runJailed(workspace: Workspace, command: string[], options: JailOptions = {}): Promise<Buffer> {
   const { grants = [], writable = ["."], env, ...io } = options;
   const view = [
     ["--ro-bind", resolve(workspace.dir), "/work", "--chdir", "/work"],
