@@ -1,8 +1,9 @@
 import { randomBytes } from "node:crypto";
 import { once } from "node:events";
-import { existsSync, readFileSync } from "node:fs";
+import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { get } from "node:http";
 import { connect } from "node:net";
+import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { DeleteObjectCommand, PutObjectCommand } from "@aws-sdk/client-s3";
@@ -10,12 +11,14 @@ import { afterAll, afterEach, beforeAll, describe, expect, onTestFinished, test 
 import { run } from "../src/host/programs.ts";
 import { until } from "./support/api.ts";
 import { launchBrowser } from "./support/browser.ts";
+import { makeCertificate } from "./support/certificates.ts";
 import { count, startCounter, TestCluster } from "./support/cluster.ts";
 import { CLI } from "./support/daemon.ts";
 import { e2b, pointAt } from "./support/e2b.ts";
 import { ensurePackages } from "./support/packages.ts";
 
 const cluster = new TestCluster({ TORPOR_LEASE_SECS: "12" });
+const certificates = mkdtempSync(join(tmpdir(), "torpor-cluster-"));
 let a, b, c;
 let fromSingleMachine;
 
@@ -53,9 +56,11 @@ beforeAll(async () => {
   await cluster.join(a);
   // A file that a cached VM has open is not evicted.
   b = await cluster.join(await cluster.addMachine({ TORPOR_EVICT_AFTER_SECS: "1", TORPOR_WARM_CACHE_MIB: "0" }));
-  c = await cluster.join(await cluster.addMachine({ TORPOR_MAX_MEMORY_MIB: "16384" }));
+  const { certFile, keyFile } = await makeCertificate(certificates, "node", ["localhost"]);
+  const tls = { TORPOR_TLS_CERT: certFile, TORPOR_TLS_KEY: keyFile, TORPOR_TLS_PORT: "8443" };
+  c = await cluster.join(await cluster.addMachine({ TORPOR_MAX_MEMORY_MIB: "16384", ...tls }));
 });
-afterAll(() => cluster.destroy());
+afterAll(() => cluster.destroy().finally(() => rmSync(certificates, { recursive: true })));
 afterEach(async () => {
   cluster.setS3Reachable(true);
   for (const { id } of (await a.get("sandboxes")).items) await a.remove(id);
@@ -117,6 +122,22 @@ describe("three nodes", () => {
       env: { ...process.env, ...b.clientEnv },
     });
     expect(String(said).trim()).toBe(id);
+  });
+
+  test("the URL for a build's files has the scheme that E2B's client used, though another node has the build", async () => {
+    await ensurePackages(["curl"]);
+    const [program, ...inside] = c.host.command;
+    const curl = async (...args) =>
+      JSON.parse(
+        `${await run(program, [...inside, "curl", "-skf", "--noproxy", "*", "-H", `x-api-key: ${b.key}`, ...args])}`,
+      );
+    const { buildID } = await curl("--json", '{"name":"far"}', `${b.clusterEnv.TORPOR_NODE_URL}/v3/templates`);
+    onTestFinished(() => b.post(`builds/${buildID}/cancel`));
+    const originFor = async (origin, ...more) =>
+      new URL((await curl(...more, `${origin}/templates/far/files/abc`)).url).origin;
+    const [secure, plain] = ["https://127.0.0.1:8443", c.clusterEnv.TORPOR_NODE_URL];
+    expect([await originFor(secure), await originFor(plain)]).toEqual([secure, plain]);
+    expect(await originFor(plain, "-H", "x-forwarded-proto: HTTPS, http")).toBe(plain.replace("http", "https"));
   });
 
   test("E2B's client reaches, through any node, a sandbox that moves between them", async () => {

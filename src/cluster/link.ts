@@ -8,6 +8,7 @@ import { pipeline } from "node:stream/promises";
 import { sameSecret } from "../accounts/keys.ts";
 import { splice } from "../async/splice.ts";
 import { messageOf, TorporError } from "../schema/errors.ts";
+import { callerScheme } from "./scheme.ts";
 
 const HEADER = "x-torpor-link";
 const VALID_MS = 300_000;
@@ -85,7 +86,7 @@ export class Link {
     hops: number,
     body?: string,
   ): Promise<void> {
-    const onward = this.request(peer, request, hops);
+    const onward = this.request(peer, request, hops).setHeader("x-forwarded-proto", callerScheme(request));
     response.on("close", () => response.writableFinished || onward.destroy());
     if (body === undefined) request.pipe(onward);
     else {

@@ -3,6 +3,7 @@ import type { FastifyInstance, FastifyRequest } from "fastify";
 import { z } from "zod";
 import { sameSecret } from "../../accounts/keys.ts";
 import { findBuild, readLog } from "../../builds/records.ts";
+import { callerScheme } from "../../cluster/scheme.ts";
 import { splitTag } from "../../images/images.ts";
 import { Name, Reference, text } from "../../schema/basics.ts";
 import { hasCode, TorporError } from "../../schema/errors.ts";
@@ -91,7 +92,7 @@ export function buildRoutes(app: FastifyInstance, services: Services): void {
     if (waiting.length === 0) throw new TorporError("not_found", `No build of "${id}" is waiting for files.`);
     // The call does not say which build of the template it is for, so the files go to each that lacks them.
     const ids = waiting.map((build) => build.id).join(",");
-    const origin = `${request.headers["x-forwarded-proto"] === "https" || request.protocol === "https" ? "https" : "http"}://${request.host}`;
+    const origin = `${callerScheme(request.raw)}://${request.host}`;
     const url = `${origin}/templates/${encodeURIComponent(id)}/uploads/${hash}?builds=${ids}&signature=${uploadSignature(services, ids, hash)}`;
     return reply.code(201).send({ present: waiting.every((build) => build.has(hash)), url });
   });
