@@ -51,7 +51,7 @@ export interface OpenOptions {
   openEngine?: OpenEngine | undefined;
   memory?: (() => Memory) | undefined;
   freeDiskBytes?: (() => number) | undefined;
-  makeEmptyDisk?: typeof makeEmptyDisk | undefined;
+  makeDisk?: typeof makeEmptyDisk | undefined;
 }
 
 export type OpenNode = Awaited<ReturnType<typeof openNode>>;
@@ -86,7 +86,7 @@ function qemuEngine(settings: Settings, { totalBytes }: Memory): OpenEngine {
 
 /** The caller must hold the home's lock. Nothing is adopted or started yet. */
 export async function openNode(options: OpenOptions) {
-  const { settings, log, clock, stopping, memory = memoryReader() } = options;
+  const { settings, log, clock, stopping, memory = memoryReader(), makeDisk = makeEmptyDisk } = options;
   const { home } = settings;
   const { openEngine = qemuEngine(settings, memory()), freeDiskBytes = () => freeBytesAt(home) } = options;
   const { store, vault } = await openDatabase(settings, log, stopping);
@@ -109,14 +109,7 @@ export async function openNode(options: OpenOptions) {
   const forWebhooks = { store, vault, events, clock, stopping, addresses: addressRule(settings.egressAllowPrivate) };
   const [webhooks, deliveries] = [new Webhooks(forWebhooks), new Deliveries(forWebhooks)];
   const snapshots = new Snapshots({ store, states, ledger, events, clock });
-  const volumes = new Volumes({
-    store,
-    engine,
-    disk,
-    clock,
-    scratch,
-    makeDisk: options.makeEmptyDisk ?? makeEmptyDisk,
-  });
+  const volumes = new Volumes({ store, engine, disk, clock, scratch, makeDisk });
   const images = { nodeId, store, engine, disk, clock, settings, scratch, stopping, imports: new Queues() };
   const optionalImages = new OptionalImages({ ...images, cacheDir: settings.cacheDir, log });
   const sandboxes = new Sandboxes({

@@ -22,7 +22,7 @@ export class MemoryDaemon extends ClockedDaemon {
       availableBytes: this.host.availableBytes - this.engine.cache.bytes - this.#total("memoryBytes"),
     }),
     freeDiskBytes: () => this.host.diskBytes - this.#total("diskBytes"),
-    makeEmptyDisk: ({ output }) => writeFile(output, ""),
+    makeDisk: ({ output }) => writeFile(output, ""),
   };
 
   #total(cost: "memoryBytes" | "diskBytes") {
