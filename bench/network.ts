@@ -27,6 +27,7 @@ const [rounds = 3, seconds = 3] = process.argv.slice(2, 4).map(Number);
 const wanted = (part: string): boolean => process.argv.length <= 4 || process.argv.includes(part);
 const MIRROR = `http://${AT.one}`;
 const PORT = { source: 5001, sink: 5002, echo: 5003 };
+const RELAY_PORT = 5004;
 
 const RATES = `
 import json, socket, time
@@ -51,12 +52,13 @@ def connection():
     with dial(${PORT.echo}) as s: return exchange(s)
 def parallel():
     with ThreadPoolExecutor(16) as pool: return sum(pool.map(repeat, [connection] * 16))
-def round_trips():
-    with dial(${PORT.echo}) as s: return repeat(lambda: exchange(s))
+def round_trips(port):
+    with dial(port) as s: return repeat(lambda: exchange(s))
 print(json.dumps({
     "download, MB/s": rate(download), "upload, MB/s": rate(upload),
     "connections/s, one at a time": rate(lambda: repeat(connection)), "connections/s, 16 at a time": rate(parallel),
-    "round trips/s": rate(round_trips)}))`;
+    "round trips/s": rate(lambda: round_trips(${PORT.echo})),
+    "round trips/s, through one more process": rate(lambda: round_trips(${RELAY_PORT}))}))`;
 
 const INSTALLS = `
 import json, subprocess, tempfile, time
@@ -94,6 +96,12 @@ const SERVERS: Record<keyof typeof PORT, (socket: Socket) => void> = {
   sink: (socket) => socket.resume().on("end", () => socket.end(`${socket.bytesRead}`)),
   echo: (socket) => socket.pipe(socket),
 };
+
+/** Only copies bytes, so it shows the least that any process in a guest's way costs. */
+const RELAY = `require("net").createServer({ noDelay: true }, (near) => {
+  const far = require("net").connect({ host: "${AT.one}", port: ${PORT.echo}, noDelay: true });
+  require("stream").pipeline(near, far, near, () => {});
+}).listen(${RELAY_PORT})`;
 
 type Python = (script: string) => Promise<string>;
 
@@ -147,6 +155,8 @@ try {
       PORT[name],
     );
   }
+  const [program, ...inside] = far.command;
+  spawn(program, [...inside, process.execPath, "-e", RELAY], { signal: stop.signal }).on("error", () => {});
   if (wanted("installs")) await far.listen(await buildMirror(join(outside.directory, "mirror"), MIRROR), 80);
   const id = await daemon.create({ autoSuspendSecs: 0 });
   const { machine } = daemon.stateOf(id).memory;

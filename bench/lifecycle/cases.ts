@@ -5,7 +5,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { Sandbox, Torpor } from "../../src/clients/sdk/index.ts";
 import { Process } from "../../src/engine/qemu/processes.ts";
 import { MIB } from "../../src/schema/units.ts";
-import { heap } from "./heap.ts";
+import { floors } from "./floors.ts";
 import {
   type Bench,
   type Cycles,
@@ -172,7 +172,7 @@ async function crowd(bench: Bench): Promise<Row[]> {
 
   await using booted = await Ordinary.boot(bench, 1024);
   // What a second boot would share with this one is QEMU's own code, which is left out.
-  const bootedMiB = (CROWD * new Process(booted.pid).privateBytes()) / MIB;
+  const bootedMiB = (CROWD * new Process(booted.live.qemu.pid ?? 0).privateBytes()) / MIB;
   await booted.pause();
   const restored = Array.from({ length: CROWD }, () => booted.copy());
   const restoring = await timed(() => Promise.all(restored.map((copy) => copy.resume())));
@@ -211,7 +211,7 @@ export const CASES = {
   creates,
   idle,
   holding,
-  heap,
+  floors,
   freed,
   large,
   copies,

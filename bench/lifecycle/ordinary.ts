@@ -34,13 +34,19 @@ export interface Rig {
   scratch: string;
 }
 
+interface Live {
+  qemu: ChildProcess;
+  qmp: Qmp;
+  guest: Guest;
+}
+
 export class Ordinary implements Subject {
   readonly directory: string;
   readonly #rig: Rig;
   readonly #machine: Machine;
 
   #state: string;
-  #live: { qemu: ChildProcess; qmp: Qmp; guest: Guest } | undefined;
+  #live: Live | undefined;
   #ended: Promise<unknown> = Promise.resolve();
 
   private constructor(rig: Rig, machine: Machine) {
@@ -50,7 +56,7 @@ export class Ordinary implements Subject {
     this.#state = join(this.directory, "state");
   }
 
-  static async boot(rig: Rig, memoryMiB: number): Promise<Ordinary> {
+  static async boot(rig: Rig, memoryMiB: number, moreArguments: string[] = []): Promise<Ordinary> {
     const { host, cpu } = rig;
     const vm = new Ordinary(
       rig,
@@ -68,7 +74,8 @@ export class Ordinary implements Subject {
       join(vm.directory, "disk"),
       `${DEFAULT_SIZE.diskGiB}G`,
     ]);
-    const guest = await vm.#start(["-kernel", kernel, "-initrd", initramfs, "-append", kernelArguments(vm.#machine)]);
+    const boot = ["-kernel", kernel, "-initrd", initramfs, "-append", kernelArguments(vm.#machine)];
+    const guest = await vm.#start([...boot, ...moreArguments]);
     await prepareKernel(guest, 1);
     await mountRoot(guest, DEFAULT_SIZE.diskGiB, NAMESERVER);
     await thaw(guest, { id: newId("sbx"), reason: "create", parentId: null });
@@ -76,8 +83,9 @@ export class Ordinary implements Subject {
     return vm;
   }
 
-  get pid(): number {
-    return this.#live?.qemu.pid ?? 0;
+  get live(): Live {
+    if (!this.#live) throw new Error("The yardstick is paused.");
+    return this.#live;
   }
 
   /** Another paused guest, with a disk of its own, that restores this one's saved memory. */
@@ -114,8 +122,15 @@ export class Ordinary implements Subject {
     if (this.#state.startsWith(this.directory)) void rm(this.#state);
   }
 
+  /** Puts a new QEMU in its place, which waits to be given a state. */
+  async replace(moreArguments: string[]): Promise<void> {
+    this.#end();
+    await this.#ended;
+    await this.#start(["-incoming", "defer", ...moreArguments]);
+  }
+
   async run(command: string): Promise<string> {
-    const guest = this.#live?.guest as Guest;
+    const { guest } = this.live;
     let output = "";
     for await (const event of followOutput(guest, (await startCommand(guest, { command })).id)) {
       if (event.type === "exit" && event.exitCode !== 0) throw new Error(`${command} failed: ${output}`);

@@ -82,7 +82,7 @@ export function hostCommands(program: Command): void {
   add("bench", "Time wakes, pauses and creates beside ordinary QEMU, on a temporary daemon")
     .argument(
       "[cases...]",
-      "wakes and idle unless given; also creates, holding, heap, freed, large, copies, crowd, resting, sleepers, turns, steps, shrunk, or all",
+      "wakes and idle unless given; also creates, holding, floors, freed, large, copies, crowd, resting, sleepers, turns, steps, shrunk, or all",
     )
     .option("--runs <count>", "of each measurement, 1 to 1000", count, 20)
     .option("--json", "print JSON")
