@@ -66,6 +66,13 @@ afterEach(async () => {
   for (const { id } of (await a.get("sandboxes")).items) await a.remove(id);
 });
 
+/** Calls from inside the one node that serves HTTPS. */
+async function curlAtC(...args) {
+  await ensurePackages(["curl"]);
+  const [program, ...inside] = c.host.command;
+  return `${await run(program, [...inside, "curl", "-skf", "--noproxy", "*", "-H", `x-api-key: ${b.key}`, ...args])}`;
+}
+
 describe("three nodes", () => {
   test("a single machine's home moves in with its running and paused sandboxes, keys and usage", async () => {
     const { running, paused, apiKey } = fromSingleMachine;
@@ -125,12 +132,7 @@ describe("three nodes", () => {
   });
 
   test("the URL for a build's files has the scheme that E2B's client used, though another node has the build", async () => {
-    await ensurePackages(["curl"]);
-    const [program, ...inside] = c.host.command;
-    const curl = async (...args) =>
-      JSON.parse(
-        `${await run(program, [...inside, "curl", "-skf", "--noproxy", "*", "-H", `x-api-key: ${b.key}`, ...args])}`,
-      );
+    const curl = async (...args) => JSON.parse(await curlAtC(...args));
     const { buildID } = await curl("--json", '{"name":"far"}', `${b.clusterEnv.TORPOR_NODE_URL}/v3/templates`);
     onTestFinished(() => b.post(`builds/${buildID}/cancel`));
     const originFor = async (origin, ...more) =>
@@ -138,6 +140,24 @@ describe("three nodes", () => {
     const [secure, plain] = ["https://127.0.0.1:8443", c.clusterEnv.TORPOR_NODE_URL];
     expect([await originFor(secure), await originFor(plain)]).toEqual([secure, plain]);
     expect(await originFor(plain, "-H", "x-forwarded-proto: HTTPS, http")).toBe(plain.replace("http", "https"));
+  });
+
+  test("a caller that uses HTTPS gets a port's HTTPS URL and a secure cookie, though another node has the sandbox", async () => {
+    const id = await counting(a);
+    await a.write(id, "page", "served");
+    await a.background(id, "python3 -m http.server 8000");
+    await until(async () => (await a.exec(id, "curl -sf localhost:8000/page")).exitCode === 0);
+    const open = async (origin, ...more) => {
+      const route = `${origin}/v1/sandboxes/${id}/ports`;
+      const headers = ["-H", `authorization: Bearer ${b.key}`, ...more];
+      return new URL(JSON.parse(await curlAtC(...headers, "--json", '{"port":8000}', route)).url);
+    };
+    const url = await open("https://localhost:8443");
+    expect(url.origin).toBe(`https://8000-${id}.localhost:8443`);
+    const answer = await curlAtC("-i", `${url.origin}/page${url.search}`);
+    expect(answer).toMatch(/^set-cookie: __Host-.*; Secure\r$/im);
+    const forged = ["-H", `x-torpor-link: 1.${Date.now()}.1.guess`];
+    expect((await open(c.clusterEnv.TORPOR_NODE_URL, ...forged)).protocol).toBe("http:");
   });
 
   test("E2B's client reaches, through any node, a sandbox that moves between them", async () => {

@@ -8,7 +8,7 @@ import { pipeline } from "node:stream/promises";
 import { sameSecret } from "../accounts/keys.ts";
 import { splice } from "../async/splice.ts";
 import { messageOf, TorporError } from "../schema/errors.ts";
-import { callerScheme } from "./scheme.ts";
+import { cameOverTls, passedOnOverTls } from "./scheme.ts";
 
 const HEADER = "x-torpor-link";
 const VALID_MS = 300_000;
@@ -18,6 +18,13 @@ const HOP_BY_HOP = ["connection", "keep-alive", "expect"];
 export interface Peer {
   id: string;
   url: string | null;
+}
+
+/** What a node signs about a request, besides its method and URL. */
+interface Claim {
+  hops: number;
+  at: number;
+  overTls: boolean;
 }
 
 export class Link {
@@ -41,25 +48,28 @@ export class Link {
     request.rawHeaders[raw + 1] = "";
     delete request.headersDistinct[HEADER];
     delete request.headers[HEADER];
-    const [hops = 0, at = 0] = header.split(".").map(Number);
-    const signed =
-      Math.abs(Date.now() - at) < VALID_MS && sameSecret(header, this.#sign(request.method, request.url, hops, at));
-    return signed ? hops : 0;
+    const [hops = 0, at = 0, tls] = header.split(".").map(Number);
+    const claim = { hops, at, overTls: tls === 1 };
+    if (!(Math.abs(Date.now() - at) < VALID_MS && sameSecret(header, this.#sign(request, claim)))) return 0;
+    passedOnOverTls.set(request, claim.overTls);
+    return hops;
   }
 
   request(
     peer: Peer,
     { method, url, headers }: Pick<http.IncomingMessage, "method" | "url" | "headers">,
     hops: number,
+    overTls = false,
   ): http.ClientRequest {
     const base = new URL(peer.url ?? "");
     const protocol = base.protocol === "https:" ? "https:" : "http:";
     // Trailers are not passed on, and Node throws if they are announced for a message that cannot have any.
     const dropped = ["trailer", ...(headers.upgrade ? [] : HOP_BY_HOP)];
     const kept = Object.entries(headers).filter(([name]) => !dropped.includes(name));
+    const claim = { hops: hops + 1, at: Date.now(), overTls };
     const request = (protocol === "https:" ? https : http).request(base, {
       ...{ method, path: url, agent: this.#agents[protocol], servername: base.hostname },
-      headers: { ...Object.fromEntries(kept), [HEADER]: this.#sign(method, url, hops + 1, Date.now()) },
+      headers: { ...Object.fromEntries(kept), [HEADER]: this.#sign({ method, url }, claim) },
     });
     const timer = setTimeout(
       () => request.socket?.connecting && request.destroy(new Error("it does not answer")),
@@ -86,7 +96,7 @@ export class Link {
     hops: number,
     body?: string,
   ): Promise<void> {
-    const onward = this.request(peer, request, hops).setHeader("x-forwarded-proto", callerScheme(request));
+    const onward = this.request(peer, request, hops, cameOverTls(request));
     response.on("close", () => response.writableFinished || onward.destroy());
     if (body === undefined) request.pipe(onward);
     else {
@@ -106,7 +116,7 @@ export class Link {
 
   /** Passes an upgrade on, and then joins the two connections. */
   forwardUpgrade(peer: Peer, request: http.IncomingMessage, socket: Duplex, head: Buffer, hops: number): void {
-    const onward = this.request(peer, request, hops).on("error", () => socket.destroy());
+    const onward = this.request(peer, request, hops, cameOverTls(request)).on("error", () => socket.destroy());
     socket.on("close", () => onward.destroy());
     const sendHead = ({ statusCode, statusMessage, rawHeaders }: http.IncomingMessage, skip: string): void => {
       const lines = rawHeaders.flatMap((name, i) =>
@@ -145,7 +155,8 @@ export class Link {
     connection.once("close", () => this.#open.delete(connection));
   }
 
-  #sign(method: string | undefined, url: string | undefined, hops: number, at: number): string {
-    return `${hops}.${at}.${createHmac("sha256", this.#secret).update(`${hops} ${at} ${method} ${url}`).digest("base64url")}`;
+  #sign({ method, url }: Pick<http.IncomingMessage, "method" | "url">, { hops, at, overTls }: Claim): string {
+    const claim = `${hops}.${at}.${Number(overTls)}`;
+    return `${claim}.${createHmac("sha256", this.#secret).update(`${claim} ${method} ${url}`).digest("base64url")}`;
   }
 }

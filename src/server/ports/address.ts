@@ -1,7 +1,7 @@
 /** The host names of ports: `PORT-ID.` before any domain. */
 
 import type { IncomingMessage } from "node:http";
-import { TLSSocket } from "node:tls";
+import { cameOverTls } from "../../cluster/scheme.ts";
 import type { Uses } from "../http/services.ts";
 
 export interface PortAddress {
@@ -15,14 +15,15 @@ export function addressOf(host: string | undefined): PortAddress | undefined {
 }
 
 /** Whether its caller used HTTPS, to the daemon itself or to a proxy in front. */
-export function isSecure({ settings }: Uses<"settings">, { socket }: IncomingMessage): boolean {
-  return socket instanceof TLSSocket || /^https:/i.test(settings.portUrl ?? "");
+export function isSecure({ settings }: Uses<"settings">, request: IncomingMessage): boolean {
+  return cameOverTls(request) || /^https:/i.test(settings.portUrl ?? "");
 }
 
 /** `request` is a call to the API. Without the setting, the URL has the port number that its caller reached us on. */
-export function portBase({ settings }: Uses<"settings">, { headers, socket }: IncomingMessage): URL {
+export function portBase({ settings }: Uses<"settings">, request: IncomingMessage): URL {
+  const { headers, socket } = request;
   if (settings.portUrl) return new URL(settings.portUrl.replace("//*.", "//"));
-  const overTls = socket instanceof TLSSocket && URL.parse(`https://${headers.host}`);
+  const overTls = cameOverTls(request) && URL.parse(`https://${headers.host}`);
   return overTls || new URL(`http://localhost:${URL.parse(`http://${headers.host}`)?.port || socket.localPort}`);
 }
 
