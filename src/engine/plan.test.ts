@@ -7,7 +7,7 @@ const sizesToMerge = (...sizes) =>
   filesToMerge(sizes.map((size) => ({ bytes: size * MIB }))).map(({ bytes }) => bytes / MIB);
 
 test("merges four or more top layers, and leaves out a much larger one or an image's", () => {
-  expect([sizesToMerge(1, 1, 1), sizesToMerge(100, 2, 1, 1, 1)]).toEqual([[], [2, 1, 1, 1]]);
+  expect([sizesToMerge(1, 1, 1), sizesToMerge(100, 1.5, 1, 1, 1)]).toEqual([[], [1.5, 1, 1, 1]]);
   const own = Array(4).fill({ bytes: 1 });
   expect(filesToMerge([{ bytes: 1 }, { bytes: 1, shared: true }, ...own])).toEqual(own);
 });

@@ -21,7 +21,7 @@ export function filesToMerge(chain: readonly Delta[]): Blob[] {
   const chosen: Blob[] = [];
   let bytes = 0;
   for (const file of chain.toReversed()) {
-    if (file.shared || (chosen.length > 0 && unpackedBytes([file]) > 2 * bytes + MIB / 4)) break;
+    if (file.shared || (chosen.length > 0 && unpackedBytes([file]) > 1.5 * bytes + MIB / 4)) break;
     chosen.unshift(file);
     bytes = Math.max(bytes, unpackedBytes([file]));
   }
