@@ -38,6 +38,21 @@ test("storedBytes is what the sandbox alone has on disk, and what a delete frees
   expect(daemon.blobBytes()).toBe(emptyBytes);
 });
 
+test.each(["snapshot", "checkpoint"])(
+  "the calls right after a %s count it once, and do not change it",
+  async (type) => {
+    const id = await daemon.create();
+    await daemon.sh(id, "yes | head -c 70M > file; echo before > note; sync");
+    const saved = await daemon.post(`sandboxes/${id}/${type}s`);
+    const [{ storedBytes }] = await Promise.all([daemon.sandbox(id), daemon.sh(id, "echo after > note; sync")]);
+    // The file is now shared with what was saved, and only a checkpoint leaves the memory to the sandbox.
+    const memory = type === "snapshot" ? 0 : daemon.blobBytes() - emptyBytes - saved.sizeBytes;
+    expect(storedBytes - memory).toBeLessThan(10 * MIB);
+    const copy = await daemon.create({ [`${type}Id`]: saved.id });
+    expect([await daemon.sh(copy, "cat note"), await daemon.sh(id, "cat note")]).toEqual(["before", "after"]);
+  },
+);
+
 test("merged layers keep scattered writes, zeros and discards, for the sandbox and for what was saved from it", async () => {
   const first = await daemon.create();
   const model = randomBytes(4 * MIB);

@@ -37,13 +37,15 @@ export class QemuVm implements Vm {
     cpuMs: () => this.#qemu.process.cpuMs(),
     runnableMs: () => this.#qemu.process.runnableMs(),
     memoryBytes: () => this.#qemu.process.privateBytes(),
-    diskBytes: () => this.#qemu.directory.writtenBytes(),
+    diskBytes: () => (this.#hasSavedTops ? 0 : this.#qemu.directory.writtenBytes()),
   };
   readonly #parts: VmParts;
   readonly #owner: string;
   readonly #wokeWith: readonly Countdown[];
   #qemu: Qemu;
   readonly #grownToGiB = new Map<number, number>();
+  /** Its top layers have just become saved files, and count among those. */
+  #hasSavedTops = false;
   #die: (reason: string) => void = () => {};
 
   constructor(parts: VmParts, owner: string, { qemu, guest }: Running, wokeWith: readonly Countdown[] = []) {
@@ -123,8 +125,10 @@ export class QemuVm implements Vm {
   async moveOnto(state: Runnable, commit: (vmId: string) => Promise<unknown>): Promise<void> {
     if (state.memory.clean && !this.#qemu.maps(state.memory.base.id)) return this.#replaceQemu(state, commit);
     await commit(this.id);
-    // Its old top layers are now saved files, so it must not run on with them.
+    this.#hasSavedTops = true;
+    // It must not run on with them.
     await attachDisks(this.#parts.storage, this.#qemu, state).catch((error: unknown) => this.#qemu.fail(error));
+    this.#hasSavedTops = false;
   }
 
   sleep(state: SavedState): void {

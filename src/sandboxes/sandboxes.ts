@@ -143,8 +143,13 @@ export class Sandboxes extends EventEmitter<Signals> {
     return await this.#createMany(pins, row.accountId, count, { origin, request, cause: "fork" });
   }
 
+  /** Resolves once the copy is durable. The sandbox stays locked until it runs again, so later calls wait for that. */
   takeSaved(id: string, type: SavedType, options: TakeSaved & Partial<NewSaved>): Promise<SavedRow> {
-    return this.get(id).lock((sandbox) => takeSaved(this.#parts, sandbox, type, options));
+    return new Promise((resolve, reject) => {
+      this.get(id)
+        .lock((sandbox) => takeSaved(this.#parts, sandbox, type, options, resolve))
+        .catch(reject);
+    });
   }
 
   /** Its state as of now, pinned, and its row. A running sandbox carries on. */

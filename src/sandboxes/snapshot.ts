@@ -8,7 +8,7 @@ import type { TakeSaved } from "../schema/saved.ts";
 import { MIB } from "../schema/units.ts";
 import type { NewSaved } from "../snapshots/snapshots.ts";
 import { requireFreeSavedName, type SavedType } from "../snapshots/snapshots.ts";
-import type { Tx } from "../store/store.ts";
+import { afterCommit, type Tx } from "../store/store.ts";
 import type { SavedRow } from "../store/tables.ts";
 import { publishVolumes } from "../volumes/mounts.ts";
 import type { Locked, Uses } from "./locked.ts";
@@ -61,25 +61,26 @@ export async function currentState(
   return isRunnable(save.state) ? save : recordAlone(save);
 }
 
+/** Calls `onStored` as soon as the copy is durable, which is before a running sandbox carries on. */
 export async function takeSaved(
   parts: Parts & Uses<"snapshots">,
   sandbox: Locked,
   type: SavedType,
   options: TakeSaved & Partial<NewSaved>,
-): Promise<SavedRow> {
+  onStored: (saved: SavedRow) => void,
+): Promise<void> {
   const { store, engine, snapshots } = parts;
   const { id, accountId } = sandbox.row;
   await requireFreeSavedName(store.db, { id, type, accountId, name: options.name ?? null });
   await admitBytes(store.db, accountId);
   using pins = engine.states.pin();
-  let saved: SavedRow | undefined;
   await currentState(parts, pins, sandbox, type === "snapshot" ? "all" : "files", async (tx, { state, synced }) => {
     if (type === "checkpoint" && !synced) {
       const message = "The guest did not write its files out, so a checkpoint would lack its newest writes.";
       throw new TorporError("guest_error", `${message} A snapshot keeps them, with its memory.`);
     }
-    saved = await snapshots.add(tx, sandbox.row, { kind: "manual", ...options, type }, state);
+    const saved = await snapshots.add(tx, sandbox.row, { kind: "manual", ...options, type }, state);
     await admitBytes(tx, accountId);
+    afterCommit(tx, () => onStored(saved));
   });
-  return saved as SavedRow;
 }
