@@ -1,12 +1,15 @@
 /** Directories as tar archives. The daemon has checked every name and link in one that it sends. */
-import { createReadStream, rmSync, symlinkSync } from "node:fs";
+import { createReadStream, lstatSync, readdirSync, rmSync, type Stats, symlinkSync } from "node:fs";
 import { join, posix } from "node:path";
-import { PassThrough } from "node:stream";
+import { setImmediate } from "node:timers/promises";
 import type { ReadEntry } from "tar";
-import { Pack } from "tar/pack";
 import { UnpackSync } from "tar/unpack";
+import { WriteEntry, WriteEntrySync } from "tar/write-entry";
 import type { Transferred } from "../../../schema/files.ts";
 import { MIB } from "../../../schema/units.ts";
+
+const BATCH_BYTES = MIB / 4;
+const END_OF_ARCHIVE = Buffer.alloc(1024);
 
 /** Matches the whole of a path that starts with `./`. As with tar, a wildcard matches slashes too. */
 function wholePathPattern(typed: string): RegExp {
@@ -19,29 +22,41 @@ function wholePathPattern(typed: string): RegExp {
   return new RegExp(`^${source}$`, "su");
 }
 
-/** `onSkipped` hears of what an archive cannot hold, such as sockets. */
+/** The calls are synchronous, which is three times as fast for small files. Each directory comes before what it holds. */
+function* walk(root: string, excluded: RegExp[]): Generator<[path: string, stat: Stats]> {
+  const paths = ["."];
+  for (const path of paths) {
+    if (excluded.some((pattern) => pattern.test(path))) continue;
+    const stat = lstatSync(join(root, path));
+    if (stat.isDirectory()) for (const name of readdirSync(join(root, path))) paths.push(`${path}/${name}`);
+    yield [path, stat];
+  }
+}
+
+/** A file with several names is copied under each. `onSkipped` hears of what an archive cannot hold, such as sockets. */
 export async function* pack(
   root: string,
   exclude: string[],
   onSkipped: (path: string) => void,
 ): AsyncGenerator<Buffer> {
-  const patterns = exclude.map(wholePathPattern);
-  const archive = new Pack({
-    cwd: root,
-    strict: true,
-    maxReadSize: MIB,
-    filter: (path, stat) => {
-      if (patterns.some((pattern) => pattern.test(path))) return false;
-      if (!("isFile" in stat) || stat.isDirectory() || stat.isSymbolicLink()) return true;
-      // As copies: the packer puts off a file's other names, and can wait for them for ever.
-      stat.nlink = 1;
-      if (!stat.isFile()) onSkipped(posix.normalize(path));
-      return stat.isFile();
-    },
-  });
-  const bytes = new PassThrough();
-  archive.on("error", (error) => bytes.destroy(error as Error));
-  yield* archive.add(".").end().pipe(bytes);
+  const options = { cwd: root, strict: true, maxReadSize: MIB };
+  let [batch, bytes]: [Buffer[], number] = [[], 0];
+  for (const [path, stat] of walk(root, exclude.map(wholePathPattern))) {
+    if (!(stat.isFile() || stat.isDirectory() || stat.isSymbolicLink())) {
+      onSkipped(posix.normalize(path));
+      continue;
+    }
+    // A synchronous entry holds all of its file in memory.
+    for await (const chunk of new (stat.size > MIB ? WriteEntry : WriteEntrySync)(path, options)) {
+      batch.push(chunk);
+      bytes += chunk.length;
+      if (bytes < BATCH_BYTES) continue;
+      // The caller's other work gets a turn.
+      yield await setImmediate(Buffer.concat(batch));
+      [batch, bytes] = [[], 0];
+    }
+  }
+  yield Buffer.concat([...batch, END_OF_ARCHIVE]);
 }
 
 export async function unpack(file: string, root: string, signal: AbortSignal | undefined): Promise<Transferred> {
