@@ -2,7 +2,7 @@
 
 import { print } from "../src/clients/cli/print.ts";
 import { until } from "../test/support/api.ts";
-import { TestDaemon } from "../test/support/daemon.ts";
+import { SECRET_KEY, TestDaemon } from "../test/support/daemon.ts";
 import { freePort } from "../test/support/free-port.ts";
 import { Postgres, S3 } from "../test/support/servers.ts";
 import { summarize, timed } from "./lifecycle/measure.ts";
@@ -12,7 +12,11 @@ const [postgres, s3] = [new Postgres("127.0.0.1"), new S3("127.0.0.1")];
 const [here, there] = [new TestDaemon(), new TestDaemon()];
 try {
   await Promise.all([postgres.start(), s3.start()]);
-  const shared = { ...s3.env, TORPOR_DATABASE_URL: postgres.urlOf(await postgres.createDatabase()) };
+  const shared = {
+    ...s3.env,
+    TORPOR_SECRET_KEY: SECRET_KEY,
+    TORPOR_DATABASE_URL: postgres.urlOf(await postgres.createDatabase()),
+  };
   for (const node of [here, there]) {
     const port = await freePort();
     await node.start({ ...shared, TORPOR_PORT: `${port}`, TORPOR_NODE_URL: `http://127.0.0.1:${port}` });

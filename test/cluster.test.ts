@@ -9,11 +9,14 @@ import { text } from "node:stream/consumers";
 import { DeleteObjectCommand, PutObjectCommand } from "@aws-sdk/client-s3";
 import { afterAll, afterEach, beforeAll, describe, expect, onTestFinished, test } from "vitest";
 import { run } from "../src/host/programs.ts";
+import { openPostgres } from "../src/store/postgres.ts";
+import { sharedValue } from "../src/store/store.ts";
+import { openVault } from "../src/store/vault.ts";
 import { until } from "./support/api.ts";
 import { launchBrowser } from "./support/browser.ts";
 import { makeCertificate } from "./support/certificates.ts";
 import { count, startCounter, TestCluster } from "./support/cluster.ts";
-import { CLI } from "./support/daemon.ts";
+import { CLI, SECRET_KEY } from "./support/daemon.ts";
 import { e2b, pointAt } from "./support/e2b.ts";
 import { ensurePackages } from "./support/packages.ts";
 
@@ -447,4 +450,18 @@ test("nodes that start together on an empty database, with no S3, all come to se
   for (const node of fresh) await counting(node);
   expect(await cluster.query("select name from images")).toEqual([{ name: "base" }]);
   expect(fresh.flatMap(({ log }) => log.filter(({ level }) => level >= 50))).toEqual([]);
+});
+
+test("a node needs a secret key, and gives it to a database that had none", async () => {
+  cluster.database = await cluster.postgres.createDatabase();
+  const node = await cluster.addMachine();
+  await expect(node.start({ ...node.clusterEnv, TORPOR_SECRET_KEY: "" })).rejects.toThrow(/needs TORPOR_SECRET_KEY/);
+
+  const store = await openPostgres(cluster.postgres.urlOf(cluster.database), new AbortController().signal);
+  onTestFinished(() => store.close());
+  await sharedValue(store, "id", () => "a cluster");
+  const sealed = (await openVault(store, [""])).seal("a value");
+  await cluster.join(node);
+  await expect(openVault(store, [""])).rejects.toThrow("another key");
+  expect((await openVault(store, [SECRET_KEY])).open(sealed)).toBe("a value");
 });

@@ -40,10 +40,8 @@ export async function openDatabase(
     const moving = databaseUrl !== undefined && existsSync(file);
     if (expected && expected !== id && !moving) throw wrongDatabase(home, databaseUrl ? "TORPOR_DATABASE_URL" : file);
     const homeKey = await readSecretKey(home);
-    // A new node must be able to take over from nodes that are all gone, so a cluster cannot depend on their homes.
-    const vault = await openVault(store, [secretKey ?? (databaseUrl ? "" : homeKey), homeKey, ""]);
-    if (databaseUrl && !secretKey)
-      log.warn("Whoever can read the database can decrypt its secrets. Give every node the same TORPOR_SECRET_KEY.");
+    // The empty passphrase opens the database of a cluster that has had no key until now.
+    const vault = await openVault(store, [secretKey ?? homeKey, homeKey, ""]);
     if (moving && expected !== id) {
       const single = await openSqlite(file);
       try {

@@ -116,7 +116,7 @@ export const SETTINGS = {
   tlsHost: optional("the address for HTTPS; every address unless given", matching(ADDRESS, "an address or host name")),
   tlsPort: setting("the port for HTTPS", port, "443"),
   secretKey: optional(
-    "what secrets and variables are encrypted with; the home's secret-key file unless given",
+    "what secrets and variables are encrypted with; the home's secret-key file unless given, and required in a cluster",
     matching(/^.{16,512}$/, "from 16 to 512 characters"),
   ),
   accel: setting("kvm, tcg (software emulation) or auto", oneOf("auto", "kvm", "tcg"), "auto"),
@@ -215,6 +215,13 @@ export function readSettings(env: Given, flags: Given = {}): Settings {
     throw new Error("TORPOR_S3_URL must end in a bucket's name.");
   if (settings.databaseUrl && !settings.nodeUrl) {
     throw new Error("TORPOR_DATABASE_URL needs TORPOR_NODE_URL, the address at which the other nodes reach this one.");
+  }
+  // A new node must be able to take over from nodes that are all gone, so a cluster cannot use a key from their homes.
+  if (settings.databaseUrl && !settings.secretKey) {
+    throw new Error(
+      "TORPOR_DATABASE_URL needs TORPOR_SECRET_KEY, which encrypts the database's secrets and variables. " +
+        "Make one with `openssl rand -hex 32`, give every node the same, and keep a copy.",
+    );
   }
   return settings;
 }

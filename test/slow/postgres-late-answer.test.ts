@@ -2,7 +2,7 @@ import { once } from "node:events";
 import { connect, createServer } from "node:net";
 import { afterAll, beforeAll, expect, test } from "vitest";
 import { until } from "../support/api.ts";
-import { TestDaemon } from "../support/daemon.ts";
+import { SECRET_KEY, TestDaemon } from "../support/daemon.ts";
 import { Postgres } from "../support/servers.ts";
 
 const NAME = "late-answer";
@@ -33,6 +33,7 @@ beforeAll(async () => {
   await daemon.start({
     TORPOR_DATABASE_URL: `postgres://torpor@127.0.0.1:${relay.address().port}/postgres`,
     TORPOR_NODE_URL: "http://127.0.0.1",
+    TORPOR_SECRET_KEY: SECRET_KEY,
     TORPOR_LEASE_SECS: "600",
   });
 });

@@ -1,6 +1,6 @@
 import { connect, createServer } from "node:net";
 import { until } from "./api.ts";
-import { TestDaemon } from "./daemon.ts";
+import { SECRET_KEY, TestDaemon } from "./daemon.ts";
 import { TestNetwork } from "./netns.ts";
 import { Postgres, S3 } from "./servers.ts";
 
@@ -54,6 +54,7 @@ export class TestCluster {
       TORPOR_S3_URL: local(this.s3.env.TORPOR_S3_URL),
       TORPOR_DATABASE_URL: local(this.postgres.urlOf(this.database)),
       TORPOR_NODE_URL: `http://${host.address}:${port}`,
+      TORPOR_SECRET_KEY: SECRET_KEY,
       ...this.env,
     };
     this.nodes.push(Object.assign(daemon, { host, clusterEnv, startsEmpty: true }));

@@ -13,6 +13,7 @@ import { Api, until } from "./api.ts";
 import { clonePreparedHome } from "./prepared-home.ts";
 
 export const CLI = join(packageRoot, "dist", "cli.js");
+export const SECRET_KEY = "the same on every node";
 
 /** A real `torpor serve` on a home and port of its own. */
 export class TestDaemon extends Api {
@@ -43,6 +44,7 @@ export class TestDaemon extends Api {
     Object.assign(this.env, {
       TORPOR_DATABASE_URL: this.postgres.urlOf("postgres"),
       TORPOR_NODE_URL: "http://127.0.0.1",
+      TORPOR_SECRET_KEY: SECRET_KEY,
       TORPOR_LEASE_SECS: "600",
     });
   }
