@@ -1,10 +1,11 @@
 /** `torpor sandbox code` and `torpor sandbox context`. */
 import { randomUUID } from "node:crypto";
-import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
+import { mkdirSync, writeFileSync } from "node:fs";
 import { extname, join } from "node:path";
 import { text } from "node:stream/consumers";
 import type { Command, OptionValues } from "commander";
 import type { CodeOptions, CodeResult } from "../sdk/index.ts";
+import { readText } from "../sdk/node/local-file.ts";
 import { examples, forEach, reportFailure, sandboxOf, subcommand } from "./client.ts";
 import { ENV_FILE, variablesOf } from "./env-file.ts";
 import { print, printList, printRecord } from "./print.ts";
@@ -31,7 +32,7 @@ async function run(id: string, given: string | undefined, flags: OptionValues): 
   if (file && given !== undefined) throw new Error("Give the code or --file, and not both.");
   if (!file && given === undefined && process.stdin.isTTY)
     throw new Error("Give the code as an argument, with --file, or on standard input.");
-  const code = file ? new TextDecoder().decode(readFileSync(file)) : (given ?? (await text(process.stdin)));
+  const code = file ? readText(file) : (given ?? (await text(process.stdin)));
   const byName = file && !contextId ? /^\.[cm]?(py|js|ts|sh)$/i.exec(extname(file))?.[1] : undefined;
   if (save) mkdirSync(save, { recursive: true });
   const shown: CodeOptions = {

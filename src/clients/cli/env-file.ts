@@ -1,6 +1,6 @@
 /** `--env-file`. */
-import { readFileSync } from "node:fs";
 import type { OptionValues } from "commander";
+import { readText } from "../sdk/node/local-file.ts";
 import { repeated } from "./values.ts";
 
 const ASSIGNMENT = /^\s*(export\s+)?[\w.-]+(\s*=|:\s)/;
@@ -12,8 +12,7 @@ export const ENV_FILE = [
 ] as const;
 
 export async function readEnvFile(path: string): Promise<Record<string, string>> {
-  const text = new TextDecoder().decode(readFileSync(path));
-  if (/[\0\uFFFD]/.test(text)) throw new Error(`${path} is not UTF-8 text. Save it as UTF-8.`);
+  const text = readText(path);
   const variables = (await import("dotenv")).default.parse(text);
   // The library passes over a line that it cannot read, and the variable would be missing without a word.
   const insideValues = new Set(

@@ -1,19 +1,18 @@
 /** Finds a directory's Dockerfile and .dockerignore as Docker does. The daemon reads what is in them. */
-import { existsSync, readFileSync, statSync } from "node:fs";
+import { existsSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { MIB } from "../../../schema/units.ts";
 import type { BuildFiles } from "../builds.ts";
 import { invalid } from "../errors.ts";
+import { readText } from "./local-file.ts";
 
 const NAMES = ["Dockerfile", "dockerfile", "Containerfile"];
 
-function readText(path: string): string {
+function readSmallText(path: string): string {
   const found = statSync(path, { throwIfNoEntry: false });
   if (!found || found.isDirectory()) throw invalid(`There is no file at ${path}.`);
   if (found.size > MIB) throw invalid(`${path} has over 1 MiB, which is too much for a build to read.`);
-  const text = new TextDecoder().decode(readFileSync(path));
-  if (/[\0\uFFFD]/.test(text)) throw invalid(`${path} is not UTF-8 text. Save it as UTF-8.`);
-  return text;
+  return readText(path);
 }
 
 export function readBuildFiles(directory: string, { file, dockerfile, dockerignore }: BuildFiles): BuildFiles {
@@ -23,7 +22,7 @@ export function readBuildFiles(directory: string, { file, dockerfile, dockerigno
   if (path === undefined) throw invalid(`${directory} has no Dockerfile. Name one with \`file\`.`);
   const ignore = [path && `${path}.dockerignore`, join(directory, ".dockerignore")].find((at) => at && existsSync(at));
   return {
-    dockerfile: path ? readText(path) : dockerfile,
-    dockerignore: dockerignore ?? (ignore ? readText(ignore) : undefined),
+    dockerfile: path ? readSmallText(path) : dockerfile,
+    dockerignore: dockerignore ?? (ignore ? readSmallText(ignore) : undefined),
   };
 }

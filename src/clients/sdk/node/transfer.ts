@@ -1,20 +1,17 @@
 /** Copying between this machine and a sandbox. */
-import { createReadStream, createWriteStream, readdirSync, realpathSync, statSync } from "node:fs";
+import { createWriteStream, readdirSync, realpathSync, statSync } from "node:fs";
 import { mkdir, realpath, rename, rm } from "node:fs/promises";
 import { basename, dirname, join, posix } from "node:path";
 import { pipeline } from "node:stream/promises";
 import type { Transferred } from "../../../schema/files.ts";
-import { MIB } from "../../../schema/units.ts";
 import { ConflictError, invalid, TorporError } from "../errors.ts";
 import type { FileOptions, Files, TransferOptions, UploadOptions } from "../files.ts";
+import { read } from "./local-file.ts";
 
 export { readBuildFiles } from "./build-files.ts";
+export { read };
 
 const NAMES_A_DIRECTORY = /^~$|(^|\/)\.{0,2}$/;
-
-export function read(path: string): AsyncIterable<Uint8Array> {
-  return createReadStream(path, { highWaterMark: MIB });
-}
 
 async function* counted(chunks: AsyncIterable<Uint8Array>, report: TransferOptions["onProgress"]) {
   let total = 0;
