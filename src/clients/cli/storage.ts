@@ -1,9 +1,10 @@
 /** `torpor image` and `torpor volume`. */
 
-import { createReadStream, existsSync, readFileSync, statSync } from "node:fs";
+import { existsSync, readFileSync, statSync } from "node:fs";
 import type { Command, OptionValues } from "commander";
 import { GIB } from "../../schema/units.ts";
 import type { ImportOptions } from "../sdk/index.ts";
+import { read } from "../sdk/node/local-file.ts";
 import { buildCommand } from "./builds.ts";
 import { collectionCommands, connect, examples, subcommand } from "./client.ts";
 import { harmless, printRecord, relative, size, statusLine } from "./print.ts";
@@ -11,11 +12,11 @@ import * as value from "./values.ts";
 
 const ARCHIVE = /\.(tar(\.\w+)?|tgz|txz)$/i;
 
-async function* uploading(path: string): AsyncGenerator<Buffer> {
+async function* uploading(path: string): AsyncGenerator<Uint8Array> {
   using status = statusLine();
   const total = path === "-" ? "" : ` of ${size(statSync(path).size)}`;
   let sent = 0;
-  for await (const chunk of path === "-" ? process.stdin : createReadStream(path)) {
+  for await (const chunk of path === "-" ? process.stdin : read(path)) {
     yield chunk;
     sent += chunk.length;
     status.show(`Uploading ${size(sent)}${total}`);
