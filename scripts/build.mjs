@@ -20,6 +20,8 @@ const HEAVY = {
 };
 const NODE_ENTRIES = { ...HEAVY, worker: "src/engine/memory/worker.ts", "builds-worker": "src/builds/worker.ts" };
 const NODE = { outdir: "dist", platform: "node", target: "node20", packages: "external", sourcemap: true };
+/** These load a binary, or a file of their own by its path. */
+const UNBUNDLED = ["better-sqlite3", "lz4-napi", "pg", "pino", "piscina", "ssh2"];
 /** Without the `--`, Node takes an `--env-file` among the command's arguments for its own. */
 const SHEBANG = "#!/usr/bin/env -S node --";
 const SDK = "src/clients/sdk";
@@ -82,10 +84,15 @@ function removeOldChunks(folder, written) {
   }
 }
 
+/** The packages are bundled too, since loading them file by file takes longer than all the rest of the daemon's start. */
 async function buildHost() {
   const written = await bundle({
     entryPoints: Object.fromEntries(Object.entries(NODE_ENTRIES).filter(([, path]) => existsSync(path))),
     ...NODE,
+    packages: "bundle",
+    external: UNBUNDLED,
+    // For the packages that are CommonJS.
+    banner: { js: 'const require = process.getBuiltinModule("node:module").createRequire(import.meta.url);' },
     splitting: true,
   });
   written.push(await buildCommand());
