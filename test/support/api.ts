@@ -5,9 +5,12 @@ const SLOWNESS = Number(process.env.TEST_SLOWNESS ?? 1);
 
 /** Polls until `check` gives something truthy, and returns that. */
 export async function until(check, timeoutMs = 60_000) {
-  for (const deadline = Date.now() + timeoutMs * SLOWNESS; Date.now() < deadline; await sleep(25)) {
+  const began = Date.now();
+  for (let waited = 0; waited < timeoutMs * SLOWNESS; waited = Date.now() - began) {
     const result = await check();
     if (result) return result;
+    // Asking often through a long wait would take the cores from what is awaited.
+    await sleep(waited < 1000 ? 25 : 100);
   }
   throw new Error(`Still not true after ${timeoutMs} ms: ${check}`);
 }
