@@ -17,10 +17,10 @@ const SLOW = files(
 /** It runs last and alone, since its VMs would starve another test for longer than that one's time limits. */
 const CROWD = files("crowd");
 
-/** The files that lean on the database most. */
+/** A repeat is for its SQL, so of the files that need VMs, only those with many statements of their own are here. */
 const AGAIN_ON_POSTGRES = files(
-  ...["accounts", "api", "e2b/sandboxes", "images", "lifecycle", "saved", "volumes"],
-  ...["billing", "idle", "limits", "model"].map((name) => `rules/${name}`),
+  ...["accounts", "api", "e2b/sandboxes"],
+  "rules/{billing,idle,keys,lifecycle,limits,model,room,shared-images,shrink,timers,unused,webhooks}",
 );
 
 /** The warm cache must be only a cache, so these hold without it too. */

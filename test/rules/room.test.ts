@@ -69,7 +69,7 @@ describe.for([
       leaveFree(resource, leftMiB);
       let least = free();
       for (let steps = 0; vm.alive && steps < 400; steps++) {
-        vm[cost] += (rate * MIB) / 5;
+        vm[cost] += Math.round((rate * MIB) / 5);
         least = free();
         await daemon.watch(200);
       }
