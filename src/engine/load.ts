@@ -5,6 +5,7 @@ import { MIB } from "../schema/units.ts";
 import type { DiskStack, Qemu, QemuSpec } from "./qemu/qemu.ts";
 import type { Spares } from "./qemu/spares.ts";
 import { stopUnusedTimer } from "./qemu/timers.ts";
+import { withTablesOf } from "./qemu/top-layer.ts";
 import { mappedMemory } from "./save.ts";
 import { blobsOf, deltasOf, type Memory, type Runnable, type SavedState, unpackedBytes } from "./state.ts";
 import type { Storage } from "./storage.ts";
@@ -31,7 +32,8 @@ export async function attachDisks(storage: Storage, qemu: Qemu, state: SavedStat
   const stacks = state.disks.map(async ({ layers, sizeGiB }, disk): Promise<DiskStack> => {
     const depth = disk === 0 ? imageDepth(state) : 0;
     const above = layers.slice(depth).map((layer) => storage.blobs.path(layer));
-    return { onImage: depth > 0, layers: above, blank: await storage.blank(sizeGiB) };
+    const [blank, last] = [await storage.blank(sizeGiB), above.at(-1)];
+    return { onImage: depth > 0, layers: above, blank: last ? withTablesOf(blank, last) : blank };
   });
   await qemu.attachDisks(await Promise.all(stacks));
 }

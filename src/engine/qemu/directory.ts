@@ -22,7 +22,8 @@ import { bytesOnDisk } from "../../host/disk.ts";
 import { MIB } from "../../schema/units.ts";
 import { removeCgroup } from "./cgroup.ts";
 import { JAIL } from "./machine.ts";
-import { CLUSTER_BYTES, isBlank } from "./qemu-img.ts";
+import { CLUSTER_BYTES } from "./qemu-img.ts";
+import { isBlank } from "./top-layer.ts";
 
 const O_PATH = 0o10000000;
 const LOG_TAIL_BYTES = 600;

@@ -1,5 +1,4 @@
 /** Work on qcow2 files. A broken-into QEMU may have written them, so qemu-img is jailed like QEMU itself. */
-import { closeSync, fstatSync, openSync, readSync } from "node:fs";
 import { chmod, open, readFile, rm, writeFile } from "node:fs/promises";
 import type { Stretch } from "../../guest/unneeded.ts";
 import { type RunOptions, run } from "../../host/programs.ts";
@@ -12,8 +11,8 @@ import { bubblewrap, type Jail, jailArguments } from "./jail.ts";
 export const CLUSTER_BYTES = 16 * 1024;
 /** How much of a disk one table of clusters covers. */
 const TABLE_SPAN_BYTES = (CLUSTER_BYTES / 8) * CLUSTER_BYTES;
-/** What a blank layer has before its first table. */
-const BLANK_CLUSTERS = 3;
+/** What a blank layer has before the index of its tables. */
+export const BLANK_CLUSTERS = 3;
 
 async function qemuImg(
   jail: Omit<Jail, "program">,
@@ -116,18 +115,6 @@ export async function mergeLayers({ home, layers, blank, output, scratch, signal
   const readOnly = inJail(layers);
   const args = ["commit", "-q", "-d", "-b", "/out", stackOf(["/out", ...Object.keys(readOnly), "/top"])];
   await qemuImg({ home, readOnly, writable: { "/out": output, "/top": scratch } }, blank, args, { signal });
-}
-
-/** Whatever is written to a layer lies beyond its first table. */
-export function isBlank(path: string): boolean {
-  const [fd, header] = [openSync(path, "r"), Buffer.alloc(40)];
-  try {
-    readSync(fd, header, 0, header.length, 0);
-    const [clusterBytes, tableBytes] = [2 ** header.readUInt32BE(20), 8 * header.readUInt32BE(36)];
-    return fstatSync(fd).size <= (BLANK_CLUSTERS + Math.ceil(tableBytes / clusterBytes)) * clusterBytes;
-  } finally {
-    closeSync(fd);
-  }
 }
 
 /** The size of the disk that a qcow2 file stands for. */
