@@ -1,4 +1,4 @@
-/** The least that a pause or a resume can take on this host: the parts that none can do without, with no daemon round them. */
+/** The least that a pause, a resume or a create can take on this host: the parts that none can do without, with no daemon. */
 import { spawn } from "node:child_process";
 import { randomBytes } from "node:crypto";
 import { once } from "node:events";
@@ -7,13 +7,14 @@ import { rm } from "node:fs/promises";
 import { get } from "node:http";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
+import { Process } from "../../src/engine/qemu/processes.ts";
 import { freeze, thaw } from "../../src/guest/system.ts";
 import { run } from "../../src/host/programs.ts";
 import { syncPaths } from "../../src/host/sync.ts";
 import { heap } from "./heap.ts";
 import { type Bench, fewer, type Row, sampled, summarize, type Timing, timed } from "./measure.ts";
 import { Ordinary } from "./ordinary.ts";
-import { WRITE_A_LINE } from "./workloads.ts";
+import { FIRST_COMMAND, WRITE_A_LINE } from "./workloads.ts";
 
 const EMPTY_SERVER = `const server = require("http").createServer((_, response) => response.end("{}"));
 server.listen(0, "127.0.0.1", () => console.log(server.address().port))`;
@@ -77,13 +78,20 @@ async function plainQemu(bench: Bench): Promise<Row[]> {
     return { pause: summarize(pauses), resume: summarize(resumes) };
   };
   const warm = await cycles(() => resumeBy("cont"));
-  const cold = await cycles(() =>
-    vm.replace(devicesAlone).then(() => resumeBy("migrate-incoming", { uri: `file:${filename}` })),
-  );
+  const resumeCold = (): Promise<number> =>
+    vm.replace(devicesAlone).then(() => resumeBy("migrate-incoming", { uri: `file:${filename}` }));
+  const cold = await cycles(resumeCold);
+  const create = await sampled(bench.runs, async () => {
+    await pause();
+    await resumeCold();
+    await vm.run(FIRST_COMMAND);
+    return new Process(vm.live.qemu.pid ?? 0).cpuMs();
+  });
   return [
     rowOf("A guest syncs a line, and plain QEMU stops it and saves only its devices", warm.pause),
     rowOf("QEMU continues, and the guest answers", warm.resume),
     rowOf("A waiting QEMU loads only the devices, and the guest answers", cold.resume),
+    rowOf(`The processor time of a new QEMU that does that and runs ${FIRST_COMMAND}`, create),
   ];
 }
 

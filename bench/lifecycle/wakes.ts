@@ -9,9 +9,8 @@ import { Process } from "../../src/engine/qemu/processes.ts";
 import { run } from "../../src/host/programs.ts";
 import { type Bench, fewer, type Row, sampled, summarize, timed } from "./measure.ts";
 import { Ordinary } from "./ordinary.ts";
-import { WORKLOADS, type Workload, WRITE_A_LINE } from "./workloads.ts";
+import { FIRST_COMMAND, WORKLOADS, type Workload, WRITE_A_LINE } from "./workloads.ts";
 
-const FIRST_COMMAND = "python3 -V";
 const CROWD = 100;
 /** Between creates that come one at a time. */
 const CREATE_GAP_MS = 2000;

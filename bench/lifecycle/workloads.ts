@@ -25,6 +25,7 @@ while True:
 
 const STOP = "kill $(cat pid)";
 export const WRITE_A_LINE = "echo hi >>log";
+export const FIRST_COMMAND = "python3 -V";
 
 export const WORKLOADS: Record<string, Workload> = {
   "A shell line": { prepare: "true", command: WRITE_A_LINE },
