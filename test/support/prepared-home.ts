@@ -10,8 +10,8 @@ import { ensurePiece } from "../../src/setup/cache.ts";
 
 const PREPARED_HOMES = `${defaultCacheDir()}-test-homes`;
 const KEEP_UNUSED_MS = 30 * 60_000;
-/** No change in these folders can alter what a first start writes. */
-const UNRELATED = /^\.\.\/(bench|src\/(bin|clients|server))\//;
+/** What a first start writes does not depend on these folders. */
+const UNRELATED = /^\.\.\/(bench|src\/(bin|clients|server))\/|\/node_modules\//;
 /** A daemon never writes to a file in these folders, so homes can share them. */
 const IMMUTABLE = ["blobs", "boot"];
 
